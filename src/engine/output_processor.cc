@@ -166,8 +166,8 @@ void OutputProcessor::flush_parser(Update& update) {
   add_parts(parts, update);
 }
 
-// An id of nine characters is a hash of the prompt, so it differs from those of the conversation's other
-// turns.
+// An id of nine characters is a hash of the prompt plus the call's index, so it differs from the ids of
+// earlier turns.
 std::string OutputProcessor::next_call_id(const std::string& name) const {
   const int index = static_cast<int>(completion_.call_ids.size());
   if (options_.rules->syntax->id_form == IdForm::kNamed)

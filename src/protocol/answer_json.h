@@ -17,7 +17,8 @@ void add_text(Json& message, ReplyPart::Kind kind, const std::string& text);
 // An entry of an OpenAI message's tool_calls.
 Json tool_call_json(const std::string& id, const std::string& name, const Json& arguments);
 
-// Builds an OpenAI assistant message. `id_of` gives a tool call's id from its index.
+// Builds an OpenAI assistant message. `id_of` gives a tool call's id from its index, unless the completion
+// has ids.
 Json message_json(const Completion& completion, const std::function<std::string(int)>& id_of);
 
 // Whether the output has complete tool calls and the model stopped by itself.

@@ -5,7 +5,7 @@ import random
 
 import jsonschema
 import pytest
-from call_forms import END, FORMS, NAME, RAW, Form, each_argument
+from call_forms import ARGUMENTS, END, FORMS, NAME, OBJECT, RAW, Form, each_argument, in_python
 from command import few_sanitized
 from test_grammars import COUNT, TEXT, random_schema, record, tool
 from transformers.utils.chat_template_utils import _compile_jinja_template
@@ -100,10 +100,8 @@ def test_the_grammar_takes_a_templates_own_calls_only_if_they_are_valid(grammar_
         True: [[good], [good, ("look", {}), ("save", {"title": "12", "mode": 2})]],
         False: [[bad], [good, bad], [("save", {"title": "a"})]],
     }
-    if name in (
-        "arguments first",
-        "single quotes",
-    ):  # the grammar puts the name first, and uses double quotes
+    # The grammar puts the name first, and uses double quotes.
+    if name in ("arguments first", "single quotes"):
         del cases[True]
     for is_valid, series in cases.items():
         turns = [turn(form, calls, reasoning_content="Hm.") for calls in series]
@@ -158,3 +156,95 @@ def test_think_marks_that_a_template_only_mentions(grammar_probe):
     source = "{% for m in messages %}{{ m.content.split('</my:thought>')[-1] }}{% endfor %}"
     read = grammar_probe(template=source, end=END, prompt="", reply="<my:thought>Hm.</my:thought>So.")
     assert gist(read) == ("Hm.", "So.", [])
+
+
+def own_reply(source, **message):
+    """The prompt of a template's `source`, and its text for a turn."""
+    render = _compile_jinja_template(source).render
+    prompt = render(messages=QUESTION, add_generation_prompt=True)
+    whole = render(messages=[*QUESTION, {"role": "assistant"} | message])
+    return prompt, whole.removeprefix(prompt).removesuffix(END)
+
+
+def around_turn(assistant, opening="", end=END):
+    """A template whose assistant turn is `assistant`, and whose prompt ends with `opening`."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}"
+        f"{{% if m.role == 'assistant' %}}{assistant}{{% else %}} {{{{ m.content }}}}{{% endif %}}{end}"
+        f"{{% endfor %}}{{% if add_generation_prompt %}}<|turn|>assistant{opening}{{% endif %}}"
+    )
+
+
+def each_call(text):
+    return "{% for c in m.tool_calls %}" + text + "{% endfor %}"
+
+
+def if_given(key, before, after, otherwise=""):
+    return f"{{% if m.{key} %}}{before}{{{{ m.{key} }}}}{after}{{% else %}}{otherwise}{{% endif %}}"
+
+
+CONTENT, TAGGED_CALLS = "{{ m.content }}", each_call(f"<call>{OBJECT}</call>")
+QUIRKS = {
+    "the prompt ends inside a word": around_turn(
+        if_given("content", " >>>all\n", "") + each_call(f" >>>{NAME}\n{ARGUMENTS}"), opening=" >>>"
+    ),
+    "no thought leaves the closing mark": around_turn(
+        if_given("reasoning_content", "<why>", "</why>", "</why>") + CONTENT + TAGGED_CALLS
+    ),
+    "the next header closes a thought": around_turn(
+        if_given("reasoning_content", "<|why|>", "<|end|><|turn|>assistant")
+        + if_given("content", "<|say|>", "")
+        + TAGGED_CALLS,
+        end="{{ '" + END + "' if m.role == 'assistant' else '<|end|>' }}",
+    ),
+    "empty content has marks": around_turn(
+        if_given("reasoning_content", "<|why|>", "<|end|><|turn|>assistant")
+        + "{% if m.content is string %}<|say|>{{ m.content }}<|end|>{% endif %}"
+        + each_call(
+            "{{ '<|turn|>assistant' if m.content is string or not loop.first }}"
+            + f"<|call|>{NAME}<|with|>{ARGUMENTS}<|end|>"
+        )
+    ),
+    "all values are quoted": around_turn(
+        CONTENT
+        + each_call("<call>" + in_python("{{ (v if v is string else v | tojson) | tojson }}") + "</call>")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", QUIRKS)
+def test_a_template_with_a_quirk_is_read_back(grammar_probe, name):
+    source, calls = QUIRKS[name], [("files.edit", {"code": "12", "line": 3, "dry": True}), ("look", {})]
+    listed = [{"function": {"name": called, "arguments": arguments}} for called, arguments in calls]
+    for thought in ["", "Hm."] if "reasoning_content" in source else [""]:
+        for content, made in [("So.", []), ("", calls)]:
+            message = {"content": content, "reasoning_content": thought, "tool_calls": listed if made else []}
+            prompt, reply = own_reply(source, **message)
+            read = grammar_probe(template=source, end=END, prompt=prompt, reply=reply, tools=TOOLS)
+            assert (gist(read), read["notes"]) == ((thought, content, made), ""), reply
+
+
+def test_the_end_of_a_turn_is_dropped_after_calls_if_it_is_no_eos_token(grammar_probe):
+    source = around_turn(CONTENT + TAGGED_CALLS, end="[|done|]")
+    reply = '<call>{"name": "look", "arguments": {}}</call>[|done|]'
+    assert gist(grammar_probe(template=source, end=END, reply=reply, tools=TOOLS)) == ("", "", [("look", {})])
+
+
+def test_a_python_argument_may_follow_a_string_without_a_comma(grammar_probe):
+    reply = '<|calls|>[files.edit(code="a"line=3)]<|no_calls|>'
+    read = ask(grammar_probe, FORMS["python list"], reply=reply, tools=TOOLS)
+    assert gist(read) == ("", "", [("files.edit", {"code": "a", "line": 3})])
+
+
+def test_a_strict_tool_is_checked_after_the_mark_of_content(grammar_probe):
+    texts = ['all\nf\n{"n": "x"}', "all\nFine."]
+    bad, good = ask(grammar_probe, FORMS["bare name"], tools=[tool("f", record(n=COUNT))], texts=texts)[
+        "allowed"
+    ]
+    assert (bad, good["content"]) == (None, "Fine.")
+
+
+def test_a_lone_call_in_another_form_gets_a_note(grammar_probe):
+    lone = "{% if m.tool_calls and m.tool_calls | length == 1 %}" + each_call(f"Do {NAME}: {ARGUMENTS}")
+    source = around_turn(CONTENT + lone + "{% else %}" + TAGGED_CALLS + "{% endif %}")
+    assert "cannot be read back" in grammar_probe(template=source, end=END, reply="", tools=TOOLS)["notes"]

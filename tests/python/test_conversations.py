@@ -161,6 +161,27 @@ def test_a_fussy_template_loses_nothing(forerun, model, rule):
             assert all(f"word{i:02}" in prompt for i in range(int(next(words)[4:]))), messages
 
 
+@pytest.mark.parametrize(
+    ("mentions", "written"),
+    [
+        ("<tool_call>", '<tool_call>\n{"name": "read", "arguments": {"a": "é", "b": [1, 2]}}\n</tool_call>'),
+        ("<|tool_call|>", '<|tool_call|>[{"name": "read", "arguments": {"a": "é", "b": [1, 2]}}]'),
+        ("<|tool_call>", '<|tool_call>call:read{a:<|"|>é<|"|>,b:[1,2]}<tool_call|>'),
+        ("List of tools: <|im_start|>", '<|tool_call_start|>[read(a="é", b=[1, 2])]<|tool_call_end|>'),
+        (
+            "<function= <parameter=",
+            "<tool_call>\n<function=read>\n<parameter=a>\né\n</parameter>\n"
+            "<parameter=b>\n[1, 2]\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+)
+def test_calls_that_the_template_drops_are_written_as_the_model_would(forerun, model, mentions, written):
+    template = "{# " + mentions + " #}{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
+    messages = [says("user", "Go."), calls('{"a": "é", "b": [1, 2]}') | {"content": "Sure."}, result("Done.")]
+    with Server(forerun, model, "--chat-template", template) as server:
+        assert prompt_of(server, messages)[1] == f"user: Go.;assistant: Sure.\n\n{written};tool: Done.;"
+
+
 def test_a_result_after_an_interruption_stays_one_if_the_template_shows_it(forerun, model):
     template = (
         "{% set last = namespace(calls=false) %}{% for m in messages %}"

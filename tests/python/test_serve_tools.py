@@ -1,6 +1,7 @@
 """Reasoning, tool calls and grammars."""
 
 import json
+import re
 
 import pydantic
 import pytest
@@ -210,6 +211,71 @@ def test_a_random_model_writes_what_the_schema_says(forerun, tiny, device):
         body |= {"logit_bias": blanks | closers, "response_format": {"type": "json_object"}}
         for choice in server.post(CHAT, body)["choices"]:
             assert isinstance(json.loads(choice["message"]["content"]), dict)
+
+
+def writing_calls(call):
+    """A template that ends with the last message, and writes each call `c` as `call`."""
+    return (
+        "{{ tools | tojson if tools }}{% for m in messages %}{{ m.tool_call_id }}{{ m.content }}"
+        "{% for c in m.tool_calls %}" + call + "{% endfor %}{% endfor %}"
+    )
+
+
+def call_ids_in_each_api(server, messages):
+    """The ids of one answer: from a chat, a streamed chat, a response and an Anthropic message."""
+    chat, options = server.openai().chat.completions, {"model": "any", "temperature": 0}
+    request = options | {"messages": messages, "tools": CHAT_TOOLS}
+    deltas = [chunk.choices[0].delta for chunk in chat.create(**request, stream=True)]
+    tools = [{"type": "function"} | each for each in TOOLS]
+    response = server.post("/v1/responses", options | {"input": messages, "tools": tools})
+    tools = [{"name": each["name"], "input_schema": each["parameters"]} for each in TOOLS]
+    message = server.post("/v1/messages", options | {"messages": messages, "tools": tools, "max_tokens": 900})
+    return [
+        [call.id for call in chat.create(**request).choices[0].message.tool_calls],
+        [call.id for delta in deltas for call in delta.tool_calls or [] if call.id],
+        [item["call_id"] for item in response["output"] if item["type"] == "function_call"],
+        [block["id"] for block in message["content"] if block["type"] == "tool_use"],
+    ]
+
+
+def test_ids_have_nine_characters_if_the_template_demands_it(forerun, parrot):
+    call = (
+        "{{ raise_exception('Nine.') if c.id | length != 9 }}<tool_call>{{ c.function | tojson }}</tool_call>"
+    )
+    with Server(forerun, parrot, "--chat-template", writing_calls(call)) as server:
+        later = [{"role": "user", "content": "Again. [hermes]"}]
+        first, second = (call_ids_in_each_api(server, messages) for messages in (cue("hermes"), later))
+    for ids, later_ids in zip(first, second, strict=True):
+        assert len({*ids, *later_ids}) == 4 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in ids)
+
+
+def test_ids_hold_the_name_if_the_template_writes_only_the_id(forerun, tmp_path):
+    script = '<go>functions.look:0<with>{"city": "Oslo"}</gone><go>functions.edit:1<with>{"line": 1}</gone>'
+    save_parrot(tmp_path, {"[named]": script})
+    source = writing_calls("<go>{{ c.id }}<with>{{ c.function.arguments | tojson }}</gone>")
+    call = {"id": "any", "type": "function", "function": {"name": "edit", "arguments": "{}"}}
+    history = [
+        {"role": "user", "content": "Go."},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "any", "content": "[named]"},
+    ]
+    with Server(forerun, tmp_path, "--chat-template", source) as server:
+        assert call_ids_in_each_api(server, cue("named")) == [["functions.look:0", "functions.edit:1"]] * 4
+        ids = server.post("/tokenize", {"messages": history})["tokens"]
+        prompt = server.post("/detokenize", {"tokens": ids})["prompt"]
+        assert prompt == "Go.<go>functions.edit:0<with>{}</gone>functions.edit:0[named]"
+        answer = server.post(CHAT, {"messages": history, "tools": CHAT_TOOLS, "temperature": 0})
+    calls = answer["choices"][0]["message"]["tool_calls"]
+    assert [each["id"] for each in calls] == ["functions.look:1", "functions.edit:2"]
+
+
+def test_a_call_can_be_demanded_in_a_form_that_cannot_be_derived(forerun, parrot):
+    source = writing_calls(
+        "Run {{ c.function.name }} on {{ c.function.arguments.values() | join(' and ') }}."
+    )
+    with Server(forerun, parrot, "--chat-template", source, *SPECULATING) as server:
+        assert calls_of(ask(server, "llama", tool_choice="required"))[0][0] in ("look", "edit")
+        assert "form of tool calls is unknown" in server.log()
 
 
 def test_run_gives_the_calls_too(forerun, parrot):

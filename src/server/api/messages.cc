@@ -50,8 +50,10 @@ class MessageAnswer final : public BlocksAnswer {
   void open(const Block& block) override {
     Json& content = message_["content"].emplace_back();
     if (block.kind == Kind::kCall) {
-      content = {
-          {"type", "tool_use"}, {"id", random_id("toolu_")}, {"name", block.name}, {"input", Json::object()}};
+      content = {{"type", "tool_use"},
+                 {"id", block.id.empty() ? random_id("toolu_") : block.id},
+                 {"name", block.name},
+                 {"input", Json::object()}};
     } else if (block.kind == Kind::kReasoning) {
       content = {{"type", "thinking"}, {"thinking", ""}, {"signature", ""}};
     } else {

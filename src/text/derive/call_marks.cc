@@ -1,8 +1,9 @@
 #include "text/derive/call_marks.h"
 
 #include <algorithm>
-#include <cctype>
+#include <array>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "io/blanks.h"
 #include "text/derive/lexemes.h"
@@ -16,8 +17,8 @@ namespace {
 using Kind = ArgumentStyle::Kind;
 constexpr std::size_t kNowhere = std::string_view::npos;
 
-// Turns the probe's names, keys and ids into fields, and so any number that stands alone: it counts the
-// calls.
+// Replaces the probe's names, keys and ids with fields. A lone 0, 1 or 2 numbers the calls, so it becomes a
+// field too.
 std::string with_fields(std::string_view text) {
   std::string mark(text);
   for (const auto& [word, field] : {std::pair(probe::kNames[0], kNameField),
@@ -101,7 +102,8 @@ class ProbeCall {
     return false;
   }
 
-  // The grammar needs the name before the arguments, and the arguments as an object.
+  // Sets the head and the foot of a JSON call. The grammar needs the name first and the arguments as an
+  // object, so a template that writes them otherwise gets a plain head with its own keys.
   void spell_object() {
     Json arguments;
     const std::size_t last =
@@ -127,11 +129,14 @@ class ProbeCall {
     Json arguments;
     start = name_;
     end = end_of_brackets(text_, bracket(), form.style, arguments);
+    form.style.quotes_all_values =
+        arguments.is_object() && arguments.value(probe::kNumberKey, Json()).is_string();
     form.head = with_fields(between(name_, bracket()));
     return true;
   }
 
-  // The rest of the key's tag. Where it differs between the string and the number, a word gives the type.
+  // Returns the part of a key's tag after the key. If a word in it differs between the string and the number,
+  // that word gives the value's type.
   std::string read_key_end() {
     std::string_view text = before_value();
     std::string_view number = between(number_key_ + probe::kNumberKey.size(), number_);
@@ -193,11 +198,10 @@ void set_call_start(std::string_view text, CallForm& form) {
   }
   form.call_open = text.substr(0, size);
   form.lead = text.substr(size);
-  if (trimmed(form.lead).empty()) form.lead.clear();
   form.lead.erase(0, std::min(form.lead.find_first_not_of(kBlanks), form.lead.size()));
 }
 
-// Tagged arguments end at the first tag of the text after them. A blank parts it from any other.
+// Splits the text after a call's arguments. With tagged arguments, the foot is that text up to its first gap.
 void set_call_end(std::string_view text, CallForm& form) {
   if (form.style.kind == Kind::kTags) {
     form.foot = text.substr(0, text.find_first_of(kBlanks, text.find_first_not_of(kBlanks)));
@@ -218,7 +222,8 @@ bool take_list(std::string_view& before, std::string_view& after) {
 
 }  // namespace
 
-// What both calls share belongs to a call, and the rest to the series.
+// Text that stands before or after both calls is a mark of each call. The rest opens, separates or closes the
+// series.
 std::optional<CallForm> derive_call_form(std::string_view text) {
   const ProbeCall first(text, 0, probe::kNames[0]);
   if (!first.is_read()) return std::nullopt;

@@ -17,6 +17,12 @@ namespace {
 
 using probe::Rendering;
 
+constexpr const char* kCallsNote =
+    "the chat template writes tool calls in a form that cannot be read back, so some calls may be returned "
+    "as content; tool_choice `required` avoids that";
+constexpr const char* kReasoningNote =
+    "the chat template writes reasoning in a form that cannot be read back, so it may be returned as content";
+
 std::string_view before(std::string_view text, std::string_view part) {
   return text.substr(0, text.find(part));
 }
@@ -47,7 +53,18 @@ struct ReadBack {
   std::string reasoning;
   std::string content;
   std::vector<std::pair<std::string, Json>> calls;
+
+  bool operator==(const ReadBack&) const = default;
 };
+
+// What the parser should make of a probe turn with simple arguments.
+ReadBack expected_of(const probe::Turn& turn) {
+  ReadBack expected{std::string(turn.thinks ? probe::kThought : ""),
+                    std::string(turn.answers ? probe::kAnswer : "")};
+  for (int i = 0; i < turn.calls; ++i)
+    expected.calls.emplace_back(probe::kNames[i], probe::simple_arguments());
+  return expected;
+}
 
 ReadBack read_back(const Syntax& syntax, std::string_view reply, Thinking thinking = Thinking::kNever) {
   const ReplyRules rules{thinking, std::make_shared<const Syntax>(syntax), read_tools(probe::tools())};
@@ -73,15 +90,17 @@ class SyntaxProber {
         end_tokens_(end_tokens) {}
 
   Syntax derive() {
-    if (syntax_.is_harmony) return syntax_;
     end_tokens_.insert(end_tokens_.end(), syntax_.ends.begin(), syntax_.ends.end());
     render_calls();
     answer_ = probe::render(template_, {.answers = true});
     find_turn_end();
-    find_think_marks();
-    find_content_marks();
-    if (calls_) find_call_form(*calls_);
-    syntax_.writes_calls = calls_.has_value();
+    if (!syntax_.is_harmony) {
+      find_think_marks();
+      find_content_marks();
+      if (calls_) find_call_form(*calls_);
+      syntax_.writes_calls = calls_.has_value();
+    }
+    check_calls();
     check_reasoning();
     return syntax_;
   }
@@ -95,9 +114,20 @@ class SyntaxProber {
         calls_ = probe::render(template_, calls_turn_);
         if (!calls_) continue;
         if (!probe::render(template_, {.calls = count, .ids = IdForm::kAny})) syntax_.id_form = ids;
+        leave_out_empty_content();
         return;
       }
     }
+  }
+
+  // Some templates put the marks of content around an empty string, and others print a null as None.
+  void leave_out_empty_content() {
+    probe::Turn turn = calls_turn_;
+    turn.has_null_content = true;
+    std::optional<Rendering> bare = probe::render(template_, turn);
+    if (!bare || !calls_ || bare->reply().size() >= calls_->reply().size()) return;
+    calls_turn_ = turn;
+    calls_ = std::move(bare);
   }
 
   std::string_view before_end_token(std::string_view text) const {
@@ -105,8 +135,8 @@ class SyntaxProber {
     return text;
   }
 
-  // Finds what the template puts after every turn, and the model does not write. If that has no EOS token, it
-  // is what an answer and calls both end with.
+  // Finds the text that the template puts after every turn. It starts at the EOS token. If the template
+  // writes none, it is the text that an answer and calls both end with.
   void find_turn_end() {
     if (!answer_) return;
     std::string_view tail = after(answer_->turn, probe::kAnswer);
@@ -116,7 +146,7 @@ class SyntaxProber {
     turn_end_ = take_common_end(tail, other);
   }
 
-  // The part of a turn that a model would write, whose last probe text is `last`.
+  // `reply` without the end of the turn, which is looked for after the probe text `last`.
   std::string_view written(std::string_view reply, std::string_view last) const {
     const std::size_t kept = std::min(reply.rfind(last), reply.size());
     const std::string_view tail = reply.substr(kept);
@@ -168,6 +198,9 @@ class SyntaxProber {
     syntax_.may_think = true;
     syntax_.think_open = open;
     syntax_.think_close = close;
+    syntax_.prompts_end_with_think_close = trimmed(any->prompt).ends_with(close) &&
+                                           trimmed(any->reply()).starts_with(open) &&
+                                           any->turn.starts_with(any->prompt);
   }
 
   // The opening mark is what the model writes before its thought, or else what the prompt ends with.
@@ -204,6 +237,10 @@ class SyntaxProber {
     if (!answer_) return;
     std::string_view open = trimmed(before(after_thought(*answer_), probe::kAnswer));
     if (open.empty() && thought_) open = trimmed(before(after_thought(*thought_), probe::kAnswer));
+    // A model that skips its thought may start with the closing mark alone.
+    if (open.empty() && thinking_after(answer_->prompt, "", syntax_) == Thinking::kMayOpen &&
+        trimmed(answer_->reply()).starts_with(syntax_.think_close))
+      open = syntax_.think_close;
     // A mark that is a word must not match the start of a longer one.
     syntax_.content_open = std::string(open) + (!open.empty() && is_word_byte(open.back()) ? " " : "");
     const std::string_view close = trimmed(after(written(answer_->reply(), probe::kAnswer), probe::kAnswer));
@@ -214,18 +251,9 @@ class SyntaxProber {
     return written(without_start(after_thought(rendering), syntax_.content_open), last);
   }
 
-  bool reads_calls_back(const Syntax& syntax, std::string_view text) const {
-    const ReadBack read = read_back(syntax, text);
-    std::vector<std::pair<std::string, Json>> expected;
-    expected.reserve(calls_turn_.calls);
-    for (int i = 0; i < calls_turn_.calls; ++i)
-      expected.emplace_back(probe::kNames[i], probe::simple_arguments());
-    return read.content.empty() && read.calls == expected;
-  }
-
   void find_call_form(const Rendering& calls) {
     const std::string_view whole = calls_text(calls, probe::kNumber);
-    // Without an end token of their own, calls run into whatever the template puts after the last turn.
+    // A template may write no end token after calls. They then run into the text that follows the last turn.
     const std::string_view postamble =
         before_end_token(turn_end_.substr(through_first_tag(turn_end_).size()));
     const std::string_view text = without_end(whole, postamble);
@@ -236,19 +264,19 @@ class SyntaxProber {
       if (text.size() < whole.size()) derived.calls.postamble = postamble;
       derived.calls_note.clear();
       take_end_of_calls(derived);
+      if (derived.calls.postamble.empty()) derived.calls.postamble = turn_end_tag();
     }
-    if (reads_calls_back(derived, whole)) {
-      syntax_ = std::move(derived);
-      if (syntax_.calls_note.empty()) check_hard_arguments();
-    } else if (syntax_.calls_note.empty()) {
-      syntax_.calls_note =
-          "the chat template writes tool calls in a form that cannot be read back, so some calls may be "
-          "returned as "
-          "content; tool_choice `required` avoids that";
-    }
+    if (read_back(derived, whole) == expected_of(calls_turn_)) syntax_ = std::move(derived);
   }
 
-  // A last tag that closes nothing, in place of the token that ends an answer, ends the turn.
+  // The tag that ends a turn, if it is no EOS token and so reaches the parser.
+  std::string_view turn_end_tag() const {
+    const std::vector<std::string_view> lexemes = lexemes_of(before_end_token(turn_end_));
+    return !lexemes.empty() && is_tag(lexemes[0]) ? lexemes[0] : "";
+  }
+
+  // Calls may have an end token of their own, such as <|calls|>. It shows as a lone closing tag of a series
+  // that has no opening mark, in a turn that lacks the usual end.
   void take_end_of_calls(Syntax& syntax) const {
     const std::string_view close = trimmed(syntax.calls.close);
     const bool has_usual_end = calls_ && without_end(calls_->turn, turn_end_).size() < calls_->turn.size();
@@ -259,12 +287,39 @@ class SyntaxProber {
     syntax.calls.postamble = std::exchange(syntax.calls.close, {});
   }
 
+  // Whether the parser reads the template's whole text for `turn` back, or the template does not write such a
+  // turn.
+  bool reads_back(const probe::Turn& turn) const {
+    const std::optional<Rendering> rendering = probe::render(template_, turn);
+    if (!rendering) return true;
+    const std::string_view reply =
+        written(rendering->reply(), turn.answers ? probe::kAnswer : probe::kNumber);
+    // A past turn may show a thought that its prompt does not open, or lack one that its prompt does.
+    const bool is_open = turn.thinks ? is_empty(before(reply, probe::kThought))
+                                     : thinking_after(rendering->prompt, "", syntax_) == Thinking::kIsOpen &&
+                                           reply.find(syntax_.think_close) != std::string_view::npos;
+    const Thinking thinking = !syntax_.may_think ? Thinking::kNever
+                              : is_open          ? Thinking::kIsOpen
+                                                 : Thinking::kMayOpen;
+    return read_back(syntax_, reply, thinking) == expected_of(turn);
+  }
+
+  void check_calls() {
+    if (!calls_ || !syntax_.calls_note.empty()) return;
+    const probe::Turn one_call{.calls = 1, .ids = calls_turn_.ids};
+    if (!reads_back(calls_turn_) || !reads_back(one_call)) {
+      syntax_.calls_note = kCallsNote;
+    } else if (!syntax_.is_harmony) {  // Harmony's arguments are plain JSON
+      check_hard_arguments();
+    }
+  }
+
   void check_hard_arguments() {
     probe::Turn turn = calls_turn_;
     turn.has_hard_arguments = true;
     const std::optional<Rendering> hard = probe::render(template_, turn);
     if (!hard) return;
-    const ReadBack read = read_back(syntax_, calls_text(*hard, "inner"));
+    const ReadBack read = read_back(syntax_, calls_text(*hard, probe::kLastHardKey));
     const Json got = read.calls.empty() ? Json() : read.calls[0].second;
     const Json expected = probe::hard_arguments();
     std::vector<std::string_view> types;
@@ -274,23 +329,17 @@ class SyntaxProber {
     if (types.empty()) return;
     syntax_.calls_note = fmt::format(
         "the chat template spells some arguments of tool calls in a way of its own, so a value of type {} "
-        "may come "
-        "back wrong; a strict tool avoids that",
+        "may come back wrong; a strict tool avoids that",
         fmt::join(types, " or "));
   }
 
   void check_reasoning() {
-    if (!thought_ || !syntax_.reasoning_note.empty()) return;
-    const std::string_view reply = written(thought_->reply(), probe::kAnswer);
-    const ReadBack read = read_back(
-        syntax_, reply, is_empty(before(reply, probe::kThought)) ? Thinking::kIsOpen : Thinking::kMayOpen);
-    if (read.reasoning != probe::kThought || read.content != probe::kAnswer)
+    probe::Turn acting = calls_turn_;
+    acting.thinks = true;
+    const bool has_known_calls = calls_ && reads_back(calls_turn_);
+    if (!reads_back({.thinks = true, .answers = true}) || (has_known_calls && !reads_back(acting)))
       syntax_.reasoning_note = kReasoningNote;
   }
-
-  static constexpr const char* kReasoningNote =
-      "the chat template writes reasoning in a form that cannot be read back, so it may be returned as "
-      "content";
 
   const ChatTemplate& template_;
   Syntax syntax_;

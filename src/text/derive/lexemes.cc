@@ -7,14 +7,17 @@
 namespace forerun {
 namespace {
 
-constexpr std::string_view kSingles = "[]{}(),;\1\2\3";
+constexpr std::string_view kSingles =
+    "[]{}(),;\1\2\3";  // the lexemes of one byte; the last three are kFields
 
-// The size of the tag that `text` starts with, or 0.
+// The size of the tag that `text` starts with, or 0. Tags are <any text>, [CAPITALS] and [|word|].
 std::size_t tag_size(std::string_view text) {
   const bool is_angled = text.starts_with('<');
   if (!is_angled && !text.starts_with('[')) return 0;
-  const std::size_t last =
-      is_angled ? text.find_first_of("<>\n", 1) : text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ_/ ", 1);
+  const std::size_t last = is_angled ? text.find_first_of("<>\n", 1)
+                           : text.starts_with("[|")
+                               ? text.find_first_of("[] \n", 1)
+                               : text.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ_/ ", 1);
   return last != std::string_view::npos && last > 1 && text[last] == (is_angled ? '>' : ']') ? last + 1 : 0;
 }
 

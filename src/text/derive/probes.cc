@@ -37,7 +37,7 @@ std::vector<Json> messages_for(const Turn& turn) {
   for (int way = 0; way < 4 && turn.calls > 0; ++way) {
     ways.push_back(message);
     ways.back()["tool_calls"] = calls_of(turn, way % 2 == 1);
-    if (way >= 2) ways.back()["content"] = nullptr;
+    if (way >= 2 || turn.has_null_content) ways.back()["content"] = nullptr;
   }
   if (turn.thinks && turn.answers) {
     message["content"] = {{{"type", "thinking"}, {"thinking", kThought}},
@@ -61,7 +61,7 @@ std::vector<Json> variables_for(const Turn& turn) {
   return all;
 }
 
-// `message` is the assistant's turn, or null for the prompt.
+// What the template writes after the question: for `message`, or the generation prompt if that is null.
 std::optional<std::string> after_question(const ChatTemplate& chat_template, const Json& message,
                                           Json variables) {
   Json messages = Json::array({{{"role", "user"}, {"content", kQuestion}}});
@@ -76,14 +76,14 @@ std::optional<std::string> after_question(const ChatTemplate& chat_template, con
   }
 }
 
-// A template that does not know a list of parts may print it as data.
+// Whether the rendering has all of the turn. A template that prints a list of parts as data has not rendered
+// it.
 bool shows(const Rendering& rendering, const Turn& turn) {
   const std::string_view reply = rendering.reply();
   const bool prints_parts = contains(reply, "'text'") || contains(reply, R"("text": "Probe)");
   return !prints_parts && (!turn.thinks || contains(reply, kThought)) &&
          (!turn.answers || contains(reply, kAnswer)) &&
-         (turn.calls == 0 || contains(reply, kNames[turn.calls - 1])) &&
-         (turn.calls == 0 || contains(reply, kNames[0]));
+         (turn.calls == 0 || (contains(reply, kNames[0]) && contains(reply, kNames[turn.calls - 1])));
 }
 
 }  // namespace
@@ -94,7 +94,7 @@ Json hard_arguments() {
   return {{"probe_flag", false},
           {kTextKey, "if a < b:\n  say(\"it's\", [c & d]) ü"},
           {"probe_list", {1, "two"}},
-          {"probe_object", {{"inner", true}}}};
+          {"probe_object", {{kLastHardKey, true}}}};
 }
 
 Json tools() {
@@ -121,6 +121,10 @@ std::string_view Rendering::reply() const {
   std::string_view reply = turn;
   std::string_view unmatched = prompt;
   take_common_start(reply, unmatched);
+  // The prompt may end inside a lexeme, as >>> does in >>>name.
+  const std::string_view own_text = trimmed(reply);
+  if (own_text.starts_with(trimmed(unmatched)) && !trimmed(unmatched).empty())
+    return reply.substr(start_in(reply, own_text) + trimmed(unmatched).size());
   // A prompt may have text that a past turn lacks, such as instructions, before the header that both have.
   const std::vector<std::string_view> extra = lexemes_of(unmatched);
   const std::vector<std::string_view> own = lexemes_of(reply);
@@ -132,9 +136,9 @@ std::string_view Rendering::reply() const {
 std::optional<Rendering> render(const ChatTemplate& chat_template, const Turn& turn) {
   for (const Json& variables : variables_for(turn)) {
     const std::optional<std::string> prompt = after_question(chat_template, nullptr, variables);
-    for (const Json& message : prompt ? messages_for(turn) : std::vector<Json>()) {
-      Rendering rendering{prompt.value_or(""),
-                          after_question(chat_template, message, variables).value_or("")};
+    if (!prompt) continue;
+    for (const Json& message : messages_for(turn)) {
+      Rendering rendering{*prompt, after_question(chat_template, message, variables).value_or("")};
       if (shows(rendering, turn)) return rendering;
     }
   }

@@ -21,6 +21,7 @@ inline constexpr std::string_view kTextKey = "probe_label";
 inline constexpr std::string_view kText = "ProbeLabel";
 inline constexpr std::string_view kNumberKey = "probe_number";
 inline constexpr std::string_view kNumber = "73195";
+inline constexpr std::string_view kLastHardKey = "probe_inner";  // the last key in hard_arguments()
 
 Json tools();
 Json simple_arguments();
@@ -33,6 +34,7 @@ struct Turn {
   bool answers = false;
   int calls = 0;
   bool has_hard_arguments = false;
+  bool has_null_content = false;  // beside its calls, where an empty string is tried first otherwise
   IdForm ids = IdForm::kNineCharacters;
 };
 

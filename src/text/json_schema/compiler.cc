@@ -29,8 +29,9 @@ class SchemaCompiler {
         takes_any_order_(takes_any_order) {}
 
   Expr compile(const Schemas& schemas) {
-    const bool is_list = style_.kind == Notation::Kind::kTags || style_.kind == Notation::Kind::kPython;
-    const Expr start = is_list ? parameters(schemas) : value(schemas);
+    const bool has_parameters =
+        style_.kind == Notation::Kind::kTags || style_.kind == Notation::Kind::kPython;
+    const Expr start = has_parameters ? parameters(schemas) : value(schemas);
     while (!postponed_.empty()) {
       const Schemas next = std::move(postponed_.back());
       postponed_.pop_back();

@@ -15,6 +15,8 @@ struct ArgumentStyle {
 
   Kind kind = Kind::kJson;
   std::string quote;  // with kBareKeys, the mark on both sides of a string
+  bool quotes_all_values =
+      false;  // in brackets, numbers are quoted too, so only the schema gives a value's type
 
   // The rest is for kTags. See mark.h for marks.
   std::string key_tag;       // the mark before a value. It has a key field, and may have a word for the type.

@@ -166,7 +166,8 @@ void CallFinder::take_tag(ReplyParts& parts) {
   for (const char byte : rest) dispatch(byte, parts);
 }
 
-// The answer has ended inside tag_. A model's end token may come before the last tag of a closing mark.
+// The answer has ended inside tag_. A closing mark of several tags may be incomplete, because its last tag is
+// the EOS token.
 void CallFinder::take_last_tag(Ending ending) {
   const Found found = find_mark(tag_, series_);
   if (found.size == trimmed(tag_).size() && found.role >= Role::kCloser) return take_mark(found);

@@ -1,6 +1,6 @@
 #include "text/reply/call_form.h"
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 
 #include <nlohmann/json.hpp>
 
@@ -12,8 +12,6 @@ namespace {
 
 using Kind = ArgumentStyle::Kind;
 
-constexpr const char* kToolCall = "<tool_call>";
-
 // Leaves out marks that are only blanks and punctuation, which may stand anywhere between calls.
 std::vector<std::string_view> significant(std::initializer_list<std::string_view> marks) {
   std::vector<std::string_view> kept;
@@ -23,27 +21,35 @@ std::vector<std::string_view> significant(std::initializer_list<std::string_view
   return kept;
 }
 
-// As Jinja's tojson writes it, with a space after each colon and comma.
-std::string spaced_json(const Json& value, std::string_view colon = ": ") {
+// Writes a value with a space after each colon and comma, as Jinja's tojson does.
+std::string write_value(const ArgumentStyle& style, const Json& value) {
+  const bool is_bare = style.kind == Kind::kBareKeys;
+  if (is_bare && value.is_string()) return style.quote + value.get<std::string>() + style.quote;
   if (!value.is_structured()) return dump_json(value);
-  std::string text;
-  for (const auto& entry : value.items()) {
-    if (!text.empty()) text += ", ";
-    if (value.is_object()) text.append(colon == "=" ? entry.key() : dump_json(entry.key())).append(colon);
-    text += spaced_json(entry.value());
+  std::vector<std::string> items;
+  for (const auto& [key, item] : value.items()) {
+    const std::string label = value.is_array() ? "" : is_bare ? key + ":" : dump_json(key) + ": ";
+    items.push_back(label + write_value(style, item));
   }
-  return fmt::format(fmt::runtime(colon == "=" ? "({})" : value.is_object() ? "{{{}}}" : "[{}]"), text);
+  const std::string text = fmt::format("{}", fmt::join(items, is_bare ? "," : ", "));
+  return value.is_array() ? "[" + text + "]" : "{" + text + "}";
 }
 
 std::string write_arguments(const ArgumentStyle& style, const Json& arguments) {
-  if (style.kind != Kind::kTags) return spaced_json(arguments, style.kind == Kind::kPython ? "=" : ": ");
-  const char* padding = style.pads_values ? "\n" : "";
-  std::string text;
-  for (const auto& [key, value] : arguments.items()) {
-    text += fmt::format("{1}{0}{2}{0}{3}{0}", padding, with_field(style.key_tag, kKeyField, key),
-                        value.is_string() ? value.get<std::string>() : spaced_json(value), style.value_end);
+  if (style.kind == Kind::kPython) {
+    std::vector<std::string> items;
+    for (const auto& [key, value] : arguments.items()) items.push_back(key + "=" + write_value(style, value));
+    return fmt::format("({})", fmt::join(items, ", "));
   }
-  return text;
+  if (style.kind != Kind::kTags) return write_value(style, arguments);
+  const char* padding = style.pads_values ? "\n" : "";
+  std::vector<std::string> items;
+  for (const auto& [key, value] : arguments.items()) {
+    const std::string text = value.is_string() ? value.get<std::string>() : write_value(style, value);
+    items.push_back(with_field(style.key_tag, kKeyField, key).append(padding).append(text).append(padding) +
+                    style.value_end);
+  }
+  return fmt::format("{}", fmt::join(items, padding));
 }
 
 }  // namespace
@@ -60,6 +66,11 @@ std::vector<std::string_view> CallForm::closers() const {
 const CallForm& CallForm::named_form() const {
   static const CallForm qwen = qwen_xml_form();
   return is_json() ? qwen : *this;
+}
+
+std::string CallForm::spelled_name(const std::string& name) const {
+  const std::string quoted = dump_json(name);
+  return is_json() ? quoted.substr(1, quoted.size() - 2) : name;
 }
 
 CallForm bare_json_form(std::string_view arguments_key) {
@@ -80,7 +91,7 @@ CallForm hermes_form() {
 CallForm granite_form() {
   CallForm form = bare_json_form("arguments");
   form.open = "<|tool_call|>";
-  form.other_open = kToolCall;
+  form.other_open = "<tool_call>";
   form.separator = ", ";
   form.is_list = true;
   return form;
@@ -121,11 +132,9 @@ std::string write_calls(const CallForm& form, const Json& calls) {
   for (const Json& call : calls) {
     const Json& function = call.value("function", Json()).is_object() ? call["function"] : call;
     const Json& arguments = function["arguments"];
-    const std::string name = function["name"];
-    const std::string quoted = dump_json(name);
     text += fmt::format(
         "{}{}{}{}{}{}{}", text.empty() ? "" : form.separator, form.call_open, form.lead,
-        with_field(form.head, kNameField, form.is_json() ? quoted.substr(1, quoted.size() - 2) : name),
+        with_field(form.head, kNameField, form.spelled_name(function["name"])),
         arguments.is_string() ? arguments.get<std::string>() : write_arguments(form.style, arguments),
         form.foot, form.call_close);
   }

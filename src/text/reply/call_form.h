@@ -42,9 +42,11 @@ struct CallForm {
   std::vector<std::string_view> closers() const;
   // Whether the lead is the only mark before the first call.
   bool lead_opens() const;
-  // The form of the calls that start with a lead or a name. Models that should write JSON calls slip into
-  // Qwen's XML, so for them it is that form.
+  // The form in which to read a call that starts with a lead or a name: this one, or Qwen's XML if this one
+  // is JSON. Models that should write JSON calls slip into that XML.
   const CallForm& named_form() const;
+  // `name` as it stands in the head's name field, which in a JSON call is inside a string.
+  std::string spelled_name(const std::string& name) const;
 };
 
 // The forms that a template gets if it only mentions their marks and does not write calls.

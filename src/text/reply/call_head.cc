@@ -9,7 +9,8 @@ namespace forerun {
 CallReader::Status CallHead::take(char byte) {
   using Status = CallReader::Status;
   text_ += byte;
-  // Any word could be a name without a mark before it, and prose must not be held back.
+  // With no mark before the name, any word could start a call. Stop at once if it is no tool's, so that prose
+  // streams.
   const auto may_become = [&](const Tool& tool) {
     return tool.name.starts_with(text_) || text_.starts_with(tool.name);
   };
@@ -21,7 +22,8 @@ CallReader::Status CallHead::take(char byte) {
 
   const Tool* tool = rules_.find(unquoted(match.name));
   const std::string name = tool != nullptr && !tool->is_strict ? tool->name : std::string(match.name);
-  // A strict tool's grammar also covers a call that starts the answer, or that has only a tag for its lead.
+  // Without an opening tag, a strict tool's grammar has checked the call only if the form needs none or its
+  // lead is a tag.
   const CallForm& own = rules_.syntax->calls;
   if (!rules_.may_call(name, has_open_tag_, own.starts_bare() || own.lead.starts_with('<')))
     return Status::kNoCall;

@@ -9,14 +9,14 @@
 namespace forerun {
 namespace {
 
-// Whether `text`, which follows a comma in an object, starts with the next key or with the object's end.
-// Nullopt until there is enough text to tell.
-std::optional<bool> starts_member(std::string_view text, bool is_python) {
+// Whether `text` starts with a key and one of `signs`, or with one of the `ends` of an object. Nullopt until
+// there is enough text to tell.
+std::optional<bool> starts_member(std::string_view text, std::string_view signs, std::string_view ends) {
   constexpr std::size_t kLongestKey = 256;
   const auto undecided = text.size() > kLongestKey ? std::optional(true) : std::nullopt;
   std::size_t at = text.find_first_not_of(kBlanks);
   if (at == std::string_view::npos) return undecided;
-  if (is_among(text[at], is_python ? "})<" : "}<")) return true;
+  if (is_among(text[at], ends)) return true;
   if (const char quote = text[at]; is_among(quote, "\"'")) {
     for (++at; at < text.size() && text[at] != quote;) at += text[at] == '\\' ? 2 : 1;
     ++at;
@@ -25,7 +25,7 @@ std::optional<bool> starts_member(std::string_view text, bool is_python) {
       ++at;
   }
   at = text.find_first_not_of(kBlanks, at);
-  return at == std::string_view::npos ? undecided : std::optional(is_among(text[at], is_python ? ":=" : ":"));
+  return at == std::string_view::npos ? undecided : std::optional(is_among(text[at], signs));
 }
 
 }  // namespace
@@ -159,7 +159,12 @@ std::optional<bool> JsonRepair::quote_closes(std::string_view after) const {
   if (string_.is_in_quotation && (string_.open_brackets > 0 || (byte == ',' && !is_in_object))) return false;
   if (place_ == Place::kAfterKey) return true;
   const bool holds_code = quote_.size() == 1 && (string_.open_brackets > 0 || string_.has_inner_quote);
-  if (byte == ',' && is_in_object && holds_code) return starts_member(after.substr(next + 1), is_python_);
+  if (byte == ',' && is_in_object && holds_code)
+    return starts_member(after.substr(next + 1), is_python_ ? ":=" : ":", is_python_ ? "})<" : "}<");
+  // A Python keyword argument may follow without its comma.
+  if (is_python_ && closers_.size() == 1 && !holds_code &&
+      std::isalpha(static_cast<unsigned char>(byte)) != 0)
+    return starts_member(after, "=", "");
   const bool lacks_comma = byte == quote_[0] && next > 0;
   return is_among(byte, ",}<") || byte == closers_.back() || (is_python_ && byte == ')') || lacks_comma;
 }

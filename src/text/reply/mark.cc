@@ -23,7 +23,8 @@ bool is_gap_between_tags(std::string_view mark, std::size_t at) {
   return at > 0 && mark[at - 1] == '>' && mark[at] == '<';
 }
 
-// `rest` is the mark after the field. A name that no fixed text ends cannot hold a blank or a bracket.
+// Whether `byte` may be part of a field, which `rest` follows in its mark. If no fixed text follows a name, a
+// blank or a bracket ends it.
 bool fits_field(char byte, char field, std::string_view rest) {
   if (field == kWordField) return is_word_byte(byte);
   if (is_among(byte, "<>\n")) return false;

@@ -18,7 +18,11 @@ Thinking thinking_after(std::string_view prompt, std::string_view begun, const S
   };
   if (trim_end(prompt).ends_with(open)) return Thinking::kIsOpen;
   if (prompt.ends_with(begun)) prompt.remove_suffix(begun.size());
-  return trim_end(prompt).ends_with(close) ? Thinking::kNever : Thinking::kMayOpen;
+  prompt = trim_end(prompt);
+  if (!prompt.ends_with(close)) return Thinking::kMayOpen;
+  prompt.remove_suffix(close.size());
+  const bool skips_thought = !syntax.prompts_end_with_think_close || trim_end(prompt).ends_with(open);
+  return skips_thought ? Thinking::kNever : Thinking::kMayOpen;
 }
 
 std::vector<Tool> read_tools(const Json& tools) {

@@ -23,6 +23,8 @@ struct Syntax {
   bool may_think = false;
   std::string think_open = "<think>";
   std::string think_close = "</think>";
+  // The closing mark of reasoning is also how every prompt ends, as in <|end|><|begin|>assistant.
+  bool prompts_end_with_think_close = false;
   std::string content_open;  // most templates put no marks around the content
   std::string content_close;
   CallForm calls = bare_json_form("arguments");

@@ -13,12 +13,6 @@ constexpr int kLongestPreamble = 400;  // in characters
 
 Json written(std::string_view mark) { return pattern(written_regex(mark)); }
 
-// The name as a head holds it. A head has quotes around the name of a JSON call.
-std::string spelled_name(const CallForm& form, const std::string& name) {
-  const std::string quoted = dump_json(name);
-  return form.is_json() ? quoted.substr(1, quoted.size() - 2) : name;
-}
-
 // A mark with `name` in its name fields.
 Json written_with(std::string_view mark, const std::string& name) {
   const std::size_t field = mark.find(kNameField);
@@ -34,7 +28,7 @@ Json calls_format(const CallForm& form, const ReplySpec& spec) {
   std::vector<Json> all;
   all.reserve(spec.calls.size());
   for (const ReplySpec::Call& call : spec.calls) {
-    const std::string name = spelled_name(form, call.name);
+    const std::string name = form.spelled_name(call.name);
     all.push_back(sequence(
         {written_with(form.head, name), call.arguments, written_with(form.foot + form.call_close, name)}));
   }
@@ -75,23 +69,26 @@ Json marked_call(const CallForm& form) {
 }
 
 // Matches texts in which the parser could find a call that the grammar has not checked.
-Json unchecked_call(const CallForm& form, const ReplySpec& spec) {
+Json unchecked_call(const Syntax& syntax, const ReplySpec& spec) {
+  const CallForm& form = syntax.calls;
   std::vector<Json> strict_names;
   for (const ReplySpec::Call& call : spec.calls) {
-    if (call.is_strict) strict_names.push_back(literal(spelled_name(form, call.name)));
+    if (call.is_strict) strict_names.push_back(literal(form.spelled_name(call.name)));
   }
   const Json any = text_without({});
   const Json unquoted = except(any, sequence({any, pattern(fmt::format("[{}]`", kBeforeCodeSpan))}));
   std::vector<Json> ways{sequence({unquoted, marked_call(form), any})};
+  // The parser drops the mark that opens the content, so a bare call may follow it.
+  const std::string start = fmt::format(R"((\s*{})?[\s\[]*)", accepted_regex(syntax.content_open));
   if (form.is_json() && form.starts_bare()) {
-    const std::string before_name = fmt::format(R"re([\s\[]*\{{\s*("\w+".*)?"{}"\s*:\s*")re", form.name_key);
+    const std::string before_name =
+        start + fmt::format(R"re(\{{\s*("\w+".*)?"{}"\s*:\s*")re", accepted_regex(form.name_key));
     ways.push_back(sequence({pattern(before_name), one_of(strict_names), literal("\""), any}));
   } else if (form.head[0] == kNameField && (form.starts_bare() || form.lead.starts_with('<'))) {
     const char* arguments = form.style.kind == ArgumentStyle::Kind::kTags ? R"(\s*(<.*)?)" : R"(\s*[{(].*)";
-    ways.push_back(
-        sequence({form.starts_bare() ? pattern(R"([\s\[]*)")
-                                     : sequence({unquoted, pattern(accepted_regex(form.lead))}),
-                  one_of(strict_names), pattern(accepted_regex(trimmed(form.head).substr(1)) + arguments)}));
+    ways.push_back(sequence(
+        {form.starts_bare() ? pattern(start) : sequence({unquoted, pattern(accepted_regex(form.lead))}),
+         one_of(strict_names), pattern(accepted_regex(trimmed(form.head).substr(1)) + arguments)}));
   }
   return one_of(ways);
 }
@@ -101,7 +98,7 @@ Json after_thinking_format(const Syntax& syntax, const ReplySpec& spec) {
   Json calls = calls_format(form, spec);
   if (spec.must_call)
     return syntax.content_open.empty() ? calls : sequence({maybe(written(syntax.content_open)), calls});
-  const Json unchecked = unchecked_call(form, spec);
+  const Json unchecked = unchecked_call(syntax, spec);
   if (spec.opener != 0) {
     const Json preamble = pattern(fmt::format(R"([^\{}]{{0,{}}})", spec.opener, kLongestPreamble));
     return one_of({sequence({except(preamble, unchecked), calls}),
@@ -109,7 +106,7 @@ Json after_thinking_format(const Syntax& syntax, const ReplySpec& spec) {
   }
   if (!spec.content.is_null()) return one_of({calls, except(spec.content, unchecked)});
   if (!form.starts_bare()) return sequence({except(text_without({}), unchecked), maybe(calls)});
-  if (form.is_json() && !form.is_list && form.openers().empty())
+  if (form.is_json() && !form.is_list && form.openers().empty() && syntax.content_open.empty())
     return one_of({calls, sequence({pattern(R"([^{ \n\t\r])"), text_without({})})});
   const Json text = except(text_without({}), unchecked);
   if (form.openers().empty()) return one_of({calls, text});
@@ -125,7 +122,7 @@ Json unclosed_thought_format(const Syntax& syntax, const ReplySpec& spec) {
   const Json forbidden = one_of(
       {ending(form.style.kind == ArgumentStyle::Kind::kPython ? R"([})>][\s\[\],;]*)" : R"([}>][\s\[\],;]*)"),
        text_with(pattern(accepted_regex(lead.starts_with('<') ? lead : "<function="))),
-       form.starts_bare() ? ending(R"([^\n])") : unchecked_call(form, spec)});
+       form.starts_bare() ? ending(R"([^\n])") : unchecked_call(syntax, spec)});
   return except(sequence({except(text_without({}), forbidden), calls_format(form, spec)}),
                 text_with(literal(syntax.think_close)));
 }
