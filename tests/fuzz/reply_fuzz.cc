@@ -1,5 +1,5 @@
-// The input is a byte that chooses the rules, and then an answer with reasoning and tool calls. A NUL may
-// follow, and then a template's text for the probe calls, from which the form is derived.
+// The input is a byte that chooses the rules, and then an answer with reasoning and tool calls. A line of
+// three dashes may follow, and then a template's text for the probe calls, from which the form is derived.
 #include <nlohmann/json.hpp>
 
 #include "harness.h"
@@ -19,8 +19,9 @@ void run(std::string_view input) {
   constexpr int kForms = static_cast<int>(ToolForm::kHarmony) + 1;
   ReplyRules rules{static_cast<Thinking>(choice / kForms % 3),
                    syntax_of(static_cast<ToolForm>(choice % kForms)), tools};
-  if (const std::size_t end = input.find('\0', 1); end != std::string_view::npos) {
-    if (const std::optional<CallForm> form = derive_call_form(input.substr(end + 1)))
+  constexpr std::string_view kDashes = "\n---\n";
+  if (const std::size_t end = input.find(kDashes, 1); end != std::string_view::npos) {
+    if (const std::optional<CallForm> form = derive_call_form(input.substr(end + kDashes.size())))
       rules.syntax = std::make_shared<const Syntax>(Syntax{.calls = *form});
     input = input.substr(0, end);
   }

@@ -163,7 +163,7 @@ def own_reply(source, **message):
     render = _compile_jinja_template(source).render
     prompt = render(messages=QUESTION, add_generation_prompt=True)
     whole = render(messages=[*QUESTION, {"role": "assistant"} | message])
-    return prompt, whole.removeprefix(prompt).removesuffix(END)
+    return prompt, whole.removeprefix(prompt).removeprefix(prompt.replace("<think>", "")).removesuffix(END)
 
 
 def around_turn(assistant, opening="", end=END):
@@ -204,6 +204,18 @@ QUIRKS = {
             "{{ '<|turn|>assistant' if m.content is string or not loop.first }}"
             + f"<|call|>{NAME}<|with|>{ARGUMENTS}<|end|>"
         )
+    ),
+    "the prompt has more of an empty thought": around_turn(
+        "</think>" + CONTENT + TAGGED_CALLS, opening="<think></think>"
+    ),
+    "every turn needs the field for a thought": around_turn(
+        "{{ raise_exception('No thought.') if m.reasoning_content is undefined }}"
+        + if_given("reasoning_content", "<why>", "</why>")
+        + CONTENT
+        + TAGGED_CALLS
+    ),
+    "lists cannot be declared": around_turn(
+        "{{ raise_exception('No lists.') if tools and 'array' in tools | tojson }}" + CONTENT + TAGGED_CALLS
     ),
     "all values are quoted": around_turn(
         CONTENT

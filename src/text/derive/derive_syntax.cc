@@ -67,7 +67,7 @@ ReadBack expected_of(const probe::Turn& turn) {
 }
 
 ReadBack read_back(const Syntax& syntax, std::string_view reply, Thinking thinking = Thinking::kNever) {
-  const ReplyRules rules{thinking, std::make_shared<const Syntax>(syntax), read_tools(probe::tools())};
+  const ReplyRules rules{thinking, std::make_shared<const Syntax>(syntax), read_tools(probe::tools(true))};
   const std::unique_ptr<ReplyParser> parser = parse_reply(rules);
   ReplyParts parts;
   parser->push(reply, parts);

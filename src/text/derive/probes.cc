@@ -26,12 +26,14 @@ Json calls_of(const Turn& turn, bool as_text) {
   return calls;
 }
 
+void set_thought(Json& message, std::string_view thought) {
+  for (const char* key : {"reasoning_content", "reasoning", "thinking"}) message[key] = thought;
+}
+
 // The ways in which templates take a turn, the usual one first.
 std::vector<Json> messages_for(const Turn& turn) {
   Json message{{"role", "assistant"}, {"content", turn.answers ? kAnswer : ""}};
-  if (turn.thinks) {
-    for (const char* key : {"reasoning_content", "reasoning", "thinking"}) message[key] = kThought;
-  }
+  if (turn.thinks) set_thought(message, kThought);
   std::vector<Json> ways;
   if (turn.calls == 0) ways.push_back(message);
   for (int way = 0; way < 4 && turn.calls > 0; ++way) {
@@ -44,6 +46,10 @@ std::vector<Json> messages_for(const Turn& turn) {
                           {{"type", "text"}, {"text", kAnswer}}};
     ways.push_back(message);
   }
+  if (!turn.thinks) {  // some templates demand the field even so
+    ways.push_back(Json(ways.front()));
+    set_thought(ways.back(), "");
+  }
   return ways;
 }
 
@@ -55,7 +61,7 @@ std::vector<Json> variables_for(const Turn& turn) {
   if (turn.thinks) std::swap(all[0], all[1]);
   // Some templates work only with tools.
   std::vector<Json> with_tools = all;
-  for (Json& variables : with_tools) variables["tools"] = tools();
+  for (Json& variables : with_tools) variables["tools"] = tools(turn.has_hard_arguments);
   if (turn.calls > 0) return with_tools;
   all.insert(all.end(), with_tools.begin(), with_tools.end());
   return all;
@@ -97,16 +103,16 @@ Json hard_arguments() {
           {"probe_object", {{kLastHardKey, true}}}};
 }
 
-Json tools() {
-  Json properties = Json::object();
-  for (const auto& [key, type] : {std::pair<std::string_view, const char*>("probe_flag", "boolean"),
-                                  {kTextKey, "string"},
-                                  {"probe_list", "array"},
-                                  {kNumberKey, "integer"},
-                                  {"probe_object", "object"}})
-    properties[key] = {{"type", type}, {"description", "A value."}};
-  properties["probe_list"]["items"] = {{"type", "string"}};
-  properties["probe_object"]["properties"] = Json::object();
+Json tools(bool has_hard_arguments) {
+  Json properties{{kTextKey, {{"type", "string"}}}, {kNumberKey, {{"type", "integer"}}}};
+  if (has_hard_arguments) {
+    const Json flag{{"type", "boolean"}};
+    properties["probe_flag"] = flag;
+    properties["probe_list"] = {{"type", "array"}, {"items", {{"type", "string"}}}};
+    properties["probe_object"] = {
+        {"type", "object"}, {"properties", Json::object()}, {"additionalProperties", flag}};
+  }
+  for (Json& property : properties) property["description"] = "A value.";
   const Json parameters{
       {"type", "object"}, {"properties", properties}, {"required", Json::array({kTextKey})}};
   Json all = Json::array();
@@ -128,7 +134,7 @@ std::string_view Rendering::reply() const {
   // A prompt may have text that a past turn lacks, such as instructions, before the header that both have.
   const std::vector<std::string_view> extra = lexemes_of(unmatched);
   const std::vector<std::string_view> own = lexemes_of(reply);
-  if (extra.size() > 2 && !own.empty() && own.front() == extra.back())
+  if (extra.size() > 1 && !own.empty() && own.front() == extra.back())
     reply.remove_prefix(end_in(reply, own.front()));
   return reply;
 }

@@ -23,7 +23,8 @@ inline constexpr std::string_view kNumberKey = "probe_number";
 inline constexpr std::string_view kNumber = "73195";
 inline constexpr std::string_view kLastHardKey = "probe_inner";  // the last key in hard_arguments()
 
-Json tools();
+// Some templates cannot show every type of parameter, so the hard ones are declared only where needed.
+Json tools(bool has_hard_arguments);
 Json simple_arguments();
 // Values of every type, and a string with quotes, brackets and a line break.
 Json hard_arguments();
