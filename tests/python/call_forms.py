@@ -51,6 +51,7 @@ class Form:
 
 NINE = "{{ raise_exception('nine characters') if c.id | length != 9 }}"
 SPACE = "]<]ns[>["
+COMMA = "{{ ',' if not loop.last }}"
 
 FORMS = {
     "object": Form(f"<call>\n{OBJECT}\n</call>", ("", "\n", "")),
@@ -68,7 +69,8 @@ FORMS = {
     "fenced list": Form(OBJECT, ("\nAction:\n```json\n[", ",\n", "]\n```")),
     "bare list": Form(OBJECT, ("[", ", ", "]"), takes_preamble=False),
     "arguments first": Form(
-        '<call>{"type": "function", "function": {"arguments": ' + ARGUMENTS + ', "name": "' + NAME + '"}}</call>'
+        '<call>{"type": "function", "function": {"arguments": ' + ARGUMENTS
+        + ', "name": "' + NAME + '"}}</call>'
     ),
     "name as key": Form('{"' + NAME + '": ' + ARGUMENTS + "}", ("<|tools|>[", ", ", "]<|no_tools|>")),
     "name and id": Form("[CALL]" + NAME + "[ID]{{ c.id }}[ARGS]" + ARGUMENTS),
@@ -79,6 +81,7 @@ FORMS = {
         ("<｜all｜>", "\n", "<｜done｜>"),
         opens_thought=True,
     ),
+    "labelled lines": Form("Do: " + NAME + "\nWith: " + ARGUMENTS, ("\n", "\n", "")),
     "name in a tag": Form("<function=" + NAME + ">" + ARGUMENTS + "</function>"),
     "bare name": Form(NAME + "\n" + ARGUMENTS, ("", ">>>", ""), content=("all\n", ""), takes_preamble=False),
     "name twice": Form(
@@ -90,7 +93,7 @@ FORMS = {
     ),
     "own quotes": Form(
         "<go>call:" + NAME + "{{ '{' }}"
-        + each_argument("{{ k }}:{{ '<q>' ~ v ~ '<q>' if v is string else v | tojson }}{{ ',' if not loop.last }}")
+        + each_argument("{{ k }}:{{ '<q>' ~ v ~ '<q>' if v is string else v | tojson }}" + COMMA)
         + "}<gone>"
     ),
     "python list": Form(PYTHON, ("<|calls|>[", ", ", "]<|no_calls|>")),

@@ -217,6 +217,12 @@ QUIRKS = {
     "lists cannot be declared": around_turn(
         "{{ raise_exception('No lists.') if tools and 'array' in tools | tojson }}" + CONTENT + TAGGED_CALLS
     ),
+    "the arguments stand beside the name": around_turn(
+        CONTENT
+        + each_call(
+            '<call>{"name": "' + NAME + '"' + each_argument(', "{{ k }}": {{ v | tojson }}') + "}</call>"
+        )
+    ),
     "all values are quoted": around_turn(
         CONTENT
         + each_call("<call>" + in_python("{{ (v if v is string else v | tojson) | tojson }}") + "</call>")

@@ -91,7 +91,8 @@ class ProbeCall {
       for (const auto& [key, value] :
            (call.contains("function") && call["function"].is_object() ? call["function"] : call).items()) {
         if (value == Json(name)) form.name_key = key;
-        if (dump_json(value).find(probe::kText) != kNowhere) form.arguments_key = key;
+        if (dump_json(value).find(probe::kTextKey) != kNowhere) form.arguments_key = key;
+        if (key == probe::kTextKey) form.arguments_key = "arguments";  // the arguments stand beside the name
       }
       if (form.name_key.empty() || form.arguments_key.empty()) break;
       end = last;

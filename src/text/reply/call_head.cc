@@ -8,6 +8,9 @@ namespace forerun {
 
 CallReader::Status CallHead::take(char byte) {
   using Status = CallReader::Status;
+  // The lead was matched without the blanks at its end, as in "Action: name".
+  if (text_.empty() && is_blank(byte) && !form_.lead.empty() && is_blank(form_.lead.back()))
+    return Status::kIncomplete;
   text_ += byte;
   // With no mark before the name, any word could start a call. Stop at once if it is no tool's, so that prose
   // streams.
