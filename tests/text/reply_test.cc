@@ -285,6 +285,11 @@ TEST(Reply, CallsWithoutTheirWrapper) {
   EXPECT_EQ(parse(std::make_shared<const ReplyRules>(strict), json), (Words{"t:" + json}));
 }
 
+TEST(Reply, ACallThatIsCutInStrayTextIsTheLastPart) {
+  const std::string text = "<tool_call>\n<function=edit>\n<parameter=line>\n3\n</parameter> oops";
+  EXPECT_EQ(parse(rules_for(ToolForm::kQwenXml), text, Ending::kCut), (Words{"c:edit", R"(a:{"line": 3)"}));
+}
+
 TEST(Reply, JsonCallsInTheShapesThatModelsWrite) {
   const std::string json = R"({"name": "edit", "arguments": {"line": 3}})";
   const auto wrapped = [](const std::string& text) { return "<tool_call>\n" + text + "\n</tool_call>"; };

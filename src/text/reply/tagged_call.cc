@@ -57,11 +57,9 @@ class TaggedCall final : public CallReader {
     return true;
   }
 
+  // Stray text is dropped, because an unfinished call must be the answer's last part.
   void flush(ReplyParts& parts) override {
-    if (is_end_tag(value_.last_tag)) {
-      end_value(parts);
-      return add_part(parts, ReplyPart::Kind::kContent, value_.stray);
-    }
+    if (is_end_tag(value_.last_tag)) return end_value(parts);
     release(parts);
     if (!value_.streams) write_escaped(value_.text, parts);
   }
