@@ -27,6 +27,8 @@ struct ParallelOptions {
 
 enum class PromptForm { kAny, kText, kChat };
 
+enum class Task { kGenerate, kEmbed, kRerank };
+
 struct EngineOptions {
   std::string model;            // a folder, a GGUF file or a hub id
   std::string device = "auto";  // or "cpu", "cuda"
@@ -75,6 +77,8 @@ struct EngineOptions {
   // The kind of prompts to expect. A model that lacks the tokenizer or chat template for them is refused
   // before its weights load.
   PromptForm prompt_form = PromptForm::kAny;
+
+  std::string task = "auto";  // as the model's files say, or "generate", "embed", "rerank"
 };
 
 struct EngineInfo {
@@ -89,6 +93,7 @@ struct EngineInfo {
   bool samples_by_default = false;
   std::string memory;  // a readable summary of the model's and the drafter's memory
   int vocabulary = 0;  // the vocabulary's size
+  Task task = Task::kGenerate;
 };
 
 struct EngineLoad {
@@ -98,6 +103,8 @@ struct EngineLoad {
   int used_blocks = 0;
   int preemptions = 0;  // since the start
 };
+
+class EngineParts;
 
 // A validated and tokenized request, with its grammar compiled. Only its own engine can start it.
 class PreparedRequest {
@@ -153,8 +160,7 @@ class Engine {
   std::string token_bytes(Token token) const;                      // may be a partial character
 
  private:
-  class Parts;
-  std::unique_ptr<Parts> parts_;
+  std::unique_ptr<EngineParts> parts_;
 };
 
 }  // namespace forerun

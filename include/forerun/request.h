@@ -56,6 +56,15 @@ struct Grammar {
 // A static draft tree, as TensorRT-LLM's eagle_choices: each node is the path of top-k ranks leading to it.
 using TreeChoices = std::vector<std::vector<int>>;
 
+// What a request to an embedding model or a reranker has beside its prompt, which is a text or token ids.
+struct PoolingParams {
+  std::optional<std::string> query;  // a reranker scores the prompt as a document for this query
+  std::string instruction;           // for a reranker that takes one; empty for its default
+  std::optional<int> dimensions;     // keeps the first values of an embedding, before it is normalised
+  // Cuts a longer input to this many tokens, or with -1 to the model's limit. If unset, such an input is an error.
+  std::optional<int> truncate_to;
+};
+
 struct Request {
   std::variant<std::string, std::vector<Token>, Chat> prompt;
   SamplingParams sampling;
@@ -64,6 +73,7 @@ struct Request {
   std::optional<Grammar> grammar;
   std::string prediction;  // text that the answer is expected to follow in large parts; lookup drafts from it
   std::string cache_salt;  // requests with different salts share no cached prefix
+  std::optional<PoolingParams> pooling;  // asks for Completion::pooled, in place of generated tokens
 };
 
 using RequestId = std::int64_t;
@@ -124,6 +134,7 @@ struct Completion {
   bool is_out_of_memory = false;  // the error is a lack of memory
   // An id for each tool call in `parts`, if the chat template needs ids of a certain form. Otherwise empty.
   std::vector<std::string> call_ids;
+  std::vector<float> pooled;  // the embedding, or a reranker's one score
 };
 
 // What one round added to one request. The texts of all updates join to the completion's.

@@ -9,6 +9,7 @@ from .errors import Error, PromptTooLong
 from .llm import LLM
 from .outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from .params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from .pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams
 from .prompts import TextPrompt, TokensPrompt
 
 __all__ = [
@@ -17,8 +18,11 @@ __all__ = [
     "CompletionOutput",
     "Drafter",
     "Drafts",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "Error",
     "Logprob",
+    "PoolingParams",
     "PromptTooLong",
     "RequestMetrics",
     "RequestOutput",

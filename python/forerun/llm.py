@@ -8,7 +8,7 @@ import os
 import random
 import sys
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, SupportsIndex, Unpack
 
@@ -16,6 +16,7 @@ from .drafts import Drafter, call_drafter
 from .errors import Error
 from .outputs import RequestOutput
 from .params import SamplingParams
+from .pooling import EmbeddingOutput, EmbeddingRequestOutput, PoolingParams, pool, prepare_all
 from .progress import Downloads, run_to_end, while_preparing
 from .prompts import Body, ChatOptions, Conversation, Prompt, chat_bodies, listed, prompt_body, to_json
 from .scoring import pair_up
@@ -39,6 +40,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        task: str = "auto",
         draft: str | os.PathLike[str] | Drafter | None = "auto",
         draft_tokens: int | None = None,
         draft_window: int | None = None,
@@ -158,6 +160,39 @@ class LLM:
         salted = [body | pair.body() for body, pair in zip(bodies, pairs, strict=True)]
         outputs = self._finish(salted, [pair.params() for pair in pairs], use_tqdm)
         return [pair.logprobs(output) for pair, output in zip(pairs, outputs, strict=True)]
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[EmbeddingRequestOutput]:
+        """Gives each prompt's vector. If one is refused, none runs."""
+        settings = asdict(pooling_params or PoolingParams())
+        if truncate_prompt_tokens is not None:
+            settings["truncate_prompt_tokens"] = truncate_prompt_tokens
+        bodies = [settings | {"input": [prompt_body(prompt)["prompt"]]} for prompt in listed(prompts)]
+        requests = prepare_all(self._engine, bodies, use_tqdm)
+        return [
+            EmbeddingRequestOutput(str(next(self._ids)), EmbeddingOutput(vector), request.prompt_token_ids())
+            for request, vector in zip(requests, pool(self._engine, requests, use_tqdm), strict=True)
+        ]
+
+    def rerank(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        *,
+        instruction: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[float]:
+        """Gives each document's score for the query, in the documents' order. Higher is more relevant."""
+        shared = {"query": query, "instruction": instruction, "truncate_prompt_tokens": truncate_prompt_tokens}
+        bodies: list[Body] = [shared | {"documents": [document]} for document in listed(documents)]
+        return [score for [score] in pool(self._engine, prepare_all(self._engine, bodies, use_tqdm), use_tqdm)]
 
     def update_weights(self, weights: Weights, *, drafter: bool = False) -> None:
         """Replaces weights. Later outputs equal those of an engine started on files with these tensors.

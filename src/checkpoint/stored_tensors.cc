@@ -20,7 +20,7 @@ class StoredTensors final : public Tensors {
                std::move(prefix)},
         role_(role),
         notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}) {
-    use_canonical_names(files_.checkpoint);
+    role == Role::kPooling ? use_pooling_names(files_.checkpoint) : use_canonical_names(files_.checkpoint);
     check_modelopt_file(folder);
     if (!is_present(folder / kModelSlimFile)) return;
     // Not Json, whose insertion-ordered map would take minutes for the keys of a large model.

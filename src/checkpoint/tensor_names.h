@@ -11,5 +11,7 @@ namespace forerun {
 std::string canonical_name(const std::string& name);
 
 void use_canonical_names(Checkpoint& checkpoint);
+// The same for a decoder or a BERT that may have been saved with a head or without.
+void use_pooling_names(Checkpoint& checkpoint);
 
 }  // namespace forerun

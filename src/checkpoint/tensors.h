@@ -102,8 +102,9 @@ class TensorsView : public Tensors {
   Tensors& stored_;
 };
 
-// A drafter's unused tensors are errors, since a miswired drafter would silently draft badly.
-enum class Role { kTarget, kDrafter };
+// A drafter's unused tensors are errors, since a miswired drafter would silently draft badly. kPooling
+// is for embedding models and rerankers, which may be saved without a head.
+enum class Role { kTarget, kDrafter, kPooling };
 
 // Throws unless every value lies from 0 to below `end`. `name` is the tensor's.
 std::vector<int> require_indices(const std::vector<std::int64_t>& values, const std::string& name, int end);

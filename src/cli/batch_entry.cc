@@ -86,6 +86,8 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::ServedMode
 }
 
 void BatchEntry::read_plain_body(const Json& body, const server::ServedModel& served) {
+  if (const Task task = served.engine.info().task; task != Task::kGenerate)
+    return read_api_body(task == Task::kEmbed ? server::answer_embeddings : server::answer_rerank, body, served);
   refuse_non_finite_text(body);
   plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
   report_unknown_fields(body, served.notify);
@@ -96,16 +98,19 @@ void BatchEntry::read_batch_line(Json line, const server::ServedModel& served) {
       {"/v1/chat/completions", server::answer_chat},
       {"/chat/completions", server::answer_chat},
       {"/v1/completions", server::answer_completion},
-      {"/v1/responses", server::answer_response}};
+      {"/v1/responses", server::answer_response}, {"/v1/embeddings", server::answer_embeddings}, {"/v1/rerank", server::answer_rerank}};
   const Fields fields(line, "");
   if (fields.text("method").value_or("POST") != "POST") fields.refuse("method", "POST");
   const auto route = routes.find(fields.text("url").value_or(""));
-  if (route == routes.end()) fields.refuse("url", "/v1/chat/completions, /v1/completions or /v1/responses");
+  if (route == routes.end()) fields.refuse("url", "/v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings or /v1/rerank");
   if (!fields.object("body")) fields.refuse("body", "an object");
-  Json& body = line["body"];
+  read_api_body(route->second, std::move(line["body"]), served);
+}
+
+void BatchEntry::read_api_body(decltype(&server::answer_chat) read, Json body, const server::ServedModel& served) {
   refuse_non_finite_text(body);
   server::erase_fields(body, {"model", "stream", "stream_options"});
-  answer_ = route->second(std::move(body), served);
+  answer_ = read(std::move(body), served);
   answer_->prepare({});
   answer_->begin();
 }
@@ -128,12 +133,12 @@ void BatchEntry::add(int sequence, Update update) {
   if (completion && completion->finish_reason == FinishReason::kError)
     return refuse(server::ApiError::of(*completion));
   bytes_ += server::bytes_of(update);
-  if (is_batch_) {
+  if (answer_) {
     answer_->add(sequence, std::move(update));
     if (!answer_->is_complete()) return;
     std::string body;
     while (!answer_->write_whole(body)) continue;
-    finish_batch(200, body, nullptr);
+    is_batch_ ? finish_batch(200, body, nullptr) : finish_plain(Json::parse(body));
   } else if (completion) {
     finish_plain(completion_json(*completion));
     // Formatted directly: building JSON values for a long prompt costs a few percent of a GPU's prefill time.
@@ -159,6 +164,7 @@ void BatchEntry::finish_plain(const Json& fields) {
   line.update(fields);
   output_ = dump_json(line) + '\n';
   plain_.clear();
+  answer_.reset();
 }
 
 void BatchEntry::finish_batch(int status, std::string_view body, const Json& error) {

@@ -34,6 +34,7 @@ class BatchEntry {
  private:
   void read_plain_body(const Json& body, const server::ServedModel& served);
   void read_batch_line(Json line, const server::ServedModel& served);
+  void read_api_body(decltype(&server::answer_chat) read, Json body, const server::ServedModel& served);
   void add(int sequence, Update update);
   void finish_plain(const Json& fields);
   void finish_batch(int status, std::string_view body, const Json& error);

@@ -186,11 +186,11 @@ constexpr ForeignFlag kForeignFlags[] = {
      "send chat_template_kwargs in the request"},
 
     // Models of other kinds.
-    {"--task --runner", kValue, "auto generate", kAccept},
-    {"--task --runner --convert --pooling -mm --mmproj", kValue, "", kRefuse,
-     "leave it out: Forerun only generates text from text"},
-    {"--embedding --embeddings --rerank --reranking", kNothing, "", kRefuse,
-     "leave it out: Forerun only generates text from text"},
+    {"--runner", kValue, "auto generate pooling", kAccept},
+    {"--runner --convert", kValue, "", kRefuse, "use --task embed or --task rerank"},
+    {"--pooling", kValue, "", kRefuse, "leave it out: the model's own files say how it pools"},
+    {"--embedding --embeddings --rerank --reranking", kNothing, "", kNote, "the model's files or --task choose the task"},
+    {"-mm --mmproj", kValue, "", kRefuse, "leave it out: Forerun reads only text"},
     {"--limit-mm-per-prompt --mm-processor-kwargs", kJson, "", kAccept},
     {"--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb --allowed-local-media-path "
      "--image-min-tokens --image-max-tokens", kValue, "", kAccept},

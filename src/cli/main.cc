@@ -77,6 +77,7 @@ void add_generation_flags(CLI::App& command, EngineOptions& options, SamplingFla
 }
 
 void add_cache_flags(CLI::App& command, EngineOptions& options) {
+  command.add_option("--task", options.task, "generate, embed or rerank (default: as the model's files say)");
   command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
   command.add_option("--kv-cache-tokens", options.kv_cache_tokens,

@@ -32,10 +32,12 @@ class BatchRun {
       step();
       for (; !entries_.empty() && entries_.front().is_done(); entries_.pop_front()) write(entries_.front());
     }
-    write_log(fmt::format(
-        "{:.1f} tokens/s, {:.2f} tokens per round, drafter: {} ({} requests answered, {} failed)\n",
-        tokens_ / (watch.seconds() - idle_seconds_), tokens_ / std::max(rounds_, 1.0),
-        loop_.engine().info().drafter, answered_, failed_));
+    const EngineInfo& info = loop_.engine().info();
+    const std::string drafting =
+        fmt::format(", {:.2f} tokens per round, drafter: {}", tokens_ / std::max(rounds_, 1.0), info.drafter);
+    write_log(fmt::format("{:.1f} tokens/s{} ({} requests answered, {} failed)\n",
+                          tokens_ / (watch.seconds() - idle_seconds_), info.task == Task::kGenerate ? drafting : "",
+                          answered_, failed_));
     if (answered_ == 0 && failed_ > 0) fail("no request could be answered; {}", first_error_);
     if (answered_ == 0) fail("--input has no requests; give it one JSON object on each line");
   }
@@ -63,8 +65,9 @@ class BatchRun {
   void count(const Update& update) {
     new_bytes_ += server::bytes_of(update);
     if (!update.completion) return;
-    tokens_ += static_cast<double>(update.completion->token_ids.size());
-    rounds_ += update.completion->stats.rounds;
+    const Completion& own = *update.completion;
+    tokens_ += static_cast<double>((own.pooled.empty() ? own.token_ids : own.prompt_token_ids).size());
+    rounds_ += own.stats.rounds;
   }
 
   void step() {

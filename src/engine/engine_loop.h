@@ -31,8 +31,9 @@ class EngineLoop {
   // Dropping it cancels the submission's unfinished requests, before the next round.
   using Handle = std::shared_ptr<void>;
 
+  // Embedding and reranking always share fairly, since a query often arrives behind thousands of documents.
   explicit EngineLoop(const EngineOptions& options, Policy policy = Policy::kFirstComeFirstServed)
-      : engine_(options), policy_(policy) {}
+      : engine_(options), policy_(engine_.info().task == Task::kGenerate ? policy : Policy::kFairShare) {}
 
   const Engine& engine() const { return engine_; }
 

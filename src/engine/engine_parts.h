@@ -1,49 +1,37 @@
 #pragma once
 
-#include "draft/function_drafter.h"
-#include "engine/drafter_watch.h"
-#include "engine/open_requests.h"
-#include "load/device_context.h"
-#include "load/drafter_setup.h"
-#include "load/loaded_model.h"
-#include "load/model_text.h"
-#include "runtime/engine_core.h"
+#include <memory>
+#include <variant>
+
+#include "engine/preparation.h"
+#include "pooling/pooling_input.h"
 
 namespace forerun {
 
-// An Engine's model, drafter and request state. Later members refer to earlier ones.
-class Engine::Parts {
+// What an Engine does for its task: a Generator, or a Pooler for embeddings and reranking. The functions mean
+// what Engine's do.
+class EngineParts {
  public:
-  static std::unique_ptr<Parts> load(const EngineOptions& options);
-  // In `local`, hub ids have already been resolved to local paths.
-  Parts(EngineOptions local, std::shared_ptr<DeviceContext> opened);
+  using Prepared = std::variant<std::shared_ptr<const Preparation>, std::shared_ptr<const PoolingInput>>;
 
-  EngineCore& core() const;
-  void update_weights(std::vector<NamedTensor> changed, WeightsOf owner);
-  std::exception_ptr take_drafter_failure() const {
-    return custom_drafter != nullptr ? custom_drafter->take_failure() : nullptr;
-  }
+  virtual ~EngineParts() = default;
 
-  EngineOptions options;
-  Notify notify;
-  Notify notify_once = each_once(notify);
-  std::shared_ptr<DeviceContext> device;  // reused if loading is retried with a cached revision
-  ModelFolder folder;
-  ModelText text;
-  LoadedModel loaded;
-  std::optional<int> max_depth;  // the drafter's; a copy, since prepare() may run during a reload
-  TreeShape tree;
-  Limits limits;
-  std::unique_ptr<Drafter> drafter;
-  FunctionDrafter* custom_drafter = nullptr;  // `drafter`, if it is the user's draft function
-  EngineInfo info;
-  OpenRequests requests{text};
-  std::optional<DrafterWatch> watch;
+  virtual const EngineInfo& info() const = 0;
+  virtual const ModelText& text() const = 0;
 
- private:
-  void create_core();
+  // `request` suits the task, and `prepared` is from this prepare().
+  virtual Prepared prepare(const Request& request, const std::stop_token& stop) const = 0;
+  virtual RequestId start(const Prepared& prepared, int choice) = 0;
+  virtual void cancel(RequestId id) = 0;
+  virtual int unfinished() const = 0;
+  virtual std::vector<Update> step() = 0;
+  virtual EngineLoad load() const = 0;
+  virtual void update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) = 0;
 
-  std::unique_ptr<EngineCore> core_;
+  virtual void check_drafter() {}
+  // Each rank drafts and samples for itself, and relies on getting the same bits as the others.
+  virtual void require_same_on_all_ranks() const {}
+  virtual void follow() {}  // on every rank but the first
 };
 
 }  // namespace forerun

@@ -12,6 +12,7 @@
 #include "io/hub_headers.h"
 #include "io/hub_repo.h"
 #include "io/safetensors.h"
+#include "io/sentence_modules.h"
 #include "io/torch_archive.h"
 
 namespace forerun {
@@ -21,7 +22,7 @@ constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr std::array kOptionalFiles = {
     "generation_config.json", kTokenizerFile,   "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",    "tiktoken.model", "hf_quant_config.json"};
+    "chat_template.jinja",    "tiktoken.model", "hf_quant_config.json", kModulesFile};
 
 // The download stages that all hub sources share.
 class HubSource : public Source, protected HubRepo::RequiredFiles {
@@ -112,7 +113,12 @@ class SafetensorsSource final : public HubSource {
   std::string ask_for_commit() override { return look_up_config(repo_.id().revision).commit; }
 
   void fetch_configs(const std::string& commit) override {
-    std::vector<std::string> unknown(kOptionalFiles.begin(), kOptionalFiles.end());
+    fetch_with_config(commit, {kOptionalFiles.begin(), kOptionalFiles.end()});
+    if (cache_.has(commit, kModulesFile)) fetch_with_config(commit, files_of_sentence_modules(cache_.snapshot(commit)));
+  }
+
+  // Fetches those of the optional files that exist and are not cached, and then config.json.
+  void fetch_with_config(const std::string& commit, std::vector<std::string> unknown) {
     std::erase_if(unknown, [&](const std::string& name) { return is_known(commit, name); });
     if (first_missing(commit).empty()) return fetch_optional_files(unknown);
     const std::optional<HubFile> config =

@@ -41,8 +41,8 @@ std::vector<LinearPart> kv_parts(const GqaConfig& c, Slice kv_heads) {
         LinearPart::within(c.names.fused, outputs, first, fused_rows(c), HeadOrder(c).rows(c.heads.head_dim)),
         LinearPart::within(c.names.fused, outputs, first + outputs.whole, fused_rows(c))};
   }
-  return {{"k_proj", outputs, outputs.whole, HeadOrder(c).rows(c.heads.head_dim)},
-          {c.keys_are_values ? "k_proj" : "v_proj", outputs}};
+  return {{c.names.key, outputs, outputs.whole, HeadOrder(c).rows(c.heads.head_dim)},
+          {c.keys_are_values ? c.names.key : c.names.value, outputs}};
 }
 
 // Queries, keys, values and output gates, in that order.
@@ -51,13 +51,13 @@ std::vector<LinearPart> qkv_parts(const GqaConfig& c, Slice query_heads, Slice k
   const Slice queries = query_heads * width;
   const int per_head = c.has_output_gate ? 2 : 1;
   std::vector<LinearPart> parts{
-      {"q_proj", queries, per_head * queries.whole, HeadOrder(c).rows(per_head * width)}};
+      {c.names.query, queries, per_head * queries.whole, HeadOrder(c).rows(per_head * width)}};
   if (!c.names.fused.empty())
     parts[0] = LinearPart::within(c.names.fused, queries, 0, fused_rows(c), parts[0].stored_row);
   if (!c.shared_kv) std::ranges::move(kv_parts(c, kv_heads), std::back_inserter(parts));
   if (c.has_output_gate)
     parts.push_back(
-        {"q_proj", queries, 2 * queries.whole, [width](int row) { return row + (row / width + 1) * width; }});
+        {c.names.query, queries, 2 * queries.whole, [width](int row) { return row + (row / width + 1) * width; }});
   return parts;
 }
 

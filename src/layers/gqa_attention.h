@@ -9,6 +9,9 @@ namespace forerun {
 
 struct GqaNames {
   std::string fused;  // if set, this module has the rows of q_proj, k_proj and v_proj
+  std::string query = "q_proj";
+  std::string key = "k_proj";
+  std::string value = "v_proj";
   std::string output = "o_proj";
   std::string query_norm = "q_norm";
   std::string key_norm = "k_norm";

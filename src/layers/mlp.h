@@ -16,7 +16,8 @@ struct MlpNames {
 struct MlpConfig {
   int hidden = 0;
   int intermediate = 0;
-  std::optional<Gate> gate = Gate{};  // SwiGLU by default; without a gate, the activation is a squared ReLU
+  std::optional<Gate> gate = Gate{};  // SwiGLU by default
+  ActivationOp::Function activation = ActivationOp::Function::kSquaredRelu;  // without a gate
   bool bias = false;
   int width_factor = 1;  // multiplies `intermediate` after tensor parallelism has split it
   MlpNames names;
@@ -31,7 +32,7 @@ struct MlpConfig {
   }
 };
 
-// down(act(gate(x)) * up(x)), with gate and up fused into one matmul, or down(relu(up(x))^2).
+// down(act(gate(x)) * up(x)), with gate and up fused into one matmul, or down(act(up(x))).
 class Mlp final : public Sublayer {
  public:
   Mlp(const Builder& b, const MlpConfig& c) : Mlp(b, c, b.split_width(c.intermediate) * c.width_factor) {}
@@ -43,7 +44,7 @@ class Mlp final : public Sublayer {
   Matrix activate(const Forward& f, const LinearInput& in) const {
     if (!ungated_) return up_(f, in, f[intermediate_]);
     const Matrix activated = f[intermediate_].first(in.rows());
-    f.enqueue(ActivationOp{ActivationOp::Function::kSquaredRelu, up_(f, in, f[*ungated_]), activated});
+    f.enqueue(ActivationOp{activation_, up_(f, in, f[*ungated_]), activated});
     return activated;
   }
   void down(const Forward& f, Matrix activated, Output out) const { down_(f, activated, out); }
@@ -52,13 +53,15 @@ class Mlp final : public Sublayer {
   Mlp(const Builder& b, const MlpConfig& c, Slice own)
       : up_(b, c.up_parts(own), c.hidden, {.bias = c.bias, .gate = c.gate}),
         down_(b, c.names.down, c.hidden, own, {.bias = c.bias}),
-        intermediate_(b.activations("intermediate", own.count)) {
+        intermediate_(b.activations("intermediate", own.count)),
+        activation_(c.activation) {
     if (!c.gate) ungated_ = b.f32("intermediate", own.count);
   }
 
   Linear up_;
   Linear down_;
   Scratch<Matrix> intermediate_;
+  ActivationOp::Function activation_;
   std::optional<Scratch<Matrix>> ungated_;
 };
 

@@ -15,6 +15,9 @@ void check_range(const char* flag, std::optional<int> value, int least, int most
 void check_options(const EngineOptions& options);
 void check_max_model_len(const EngineOptions& options, int model_length);
 
+// What a model of that task does, for a message: "embeds texts".
+const char* describe(Task task);
+
 // options.on_notice, or a function that does nothing.
 Notify notifier_of(const EngineOptions& options);
 

@@ -11,6 +11,7 @@
 #include "load/drafter_setup.h"
 #include "load/loaded_model.h"
 #include "load/model_text.h"
+#include "load/pooling_spec.h"
 
 namespace forerun {
 
@@ -79,6 +80,7 @@ void Sources::check_before_download() {
   const Notify quiet = [](const std::string&) {};
   EngineOptions local = options_;
   if (model_) local.model = model_->configs();
+  if (model_ && read_pooling_spec(local, quiet)) return;
   const DecoderSpec spec = needs_.shape ? *needs_.shape : open_model_folder(local.model).spec;
   const DecoderConfig& config = spec.config;
   check_max_model_len(options_, config.max_length);

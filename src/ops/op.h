@@ -14,6 +14,7 @@
 #include "ops/layer/delta_rule.h"
 #include "ops/layer/dense.h"
 #include "ops/layer/elementwise.h"
+#include "ops/layer/encoder.h"
 #include "ops/layer/gating.h"
 #include "ops/layer/group_norm.h"
 #include "ops/layer/indexer.h"
@@ -61,6 +62,8 @@ using Op = std::variant<
     SaveDeltaInputsOp, CopyStateOp, MambaGateOp, ShortConvOp, StoreTokenIdsOp, NgramLookupOp, NgramGateOp, NgramConvOp,
     RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
     FillStreamsOp, StackStreamsOp, MeanStreamsOp, InjectBranchOp, ReadStreamsOp, WriteStreamsOp,
+    // Portable ops of encoders and pooling.
+    LayOutPromptsOp, AddPositionsOp, LayerNormOp, PoolOp,
     // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
     // Portable ops of a round.

@@ -6,6 +6,7 @@
 #include "io/request_json.h"
 #include "protocol/answer_json.h"
 #include "protocol/openai_body.h"
+#include "protocol/pooling_body.h"
 #include "protocol/tree_json.h"
 #include "protocol/vllm_options.h"
 #include "python/bindings.h"
@@ -27,7 +28,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   for (const auto& [key, target] : {std::pair{"model", &options.model},
                                     {"device", &options.device},
                                     {"draft", &options.draft},
-                                    {"lora", &options.lora},
+                                    {"lora", &options.lora}, {"task", &options.task},
                                     {"quantization", &options.quant},
                                     {"draft_quantization", &options.draft_quant},
                                     {"kv_cache_dtype", &options.kv_cache_dtype}}) {
@@ -90,6 +91,12 @@ PreparedRequest prepare(const EngineLoop& loop, const std::string& body, bool pr
   return loop.engine().prepare(request);
 }
 
+PreparedRequest prepare_pooling(const EngineLoop& loop, const std::string& text) {
+  const Json body = parse_request(text, "the request");
+  const auto read = body.contains("query") ? read_rerank_body : read_embedding_body;
+  return loop.engine().prepare(read(body, [](const std::string&) {})[0]);
+}
+
 py::list list_of(const std::vector<ScoredToken>& tokens) {
   py::list list;
   for (const ScoredToken& scored : tokens) {
@@ -111,7 +118,7 @@ py::dict ending_of(const Completion& completion) {
   return py::dict("finish_reason"_a = kReasons[static_cast<int>(completion.finish_reason)],
                   "stop_reason"_a = completion.stopped_by, "error"_a = completion.error,
                   "message_json"_a = dump_json(message), "cached_tokens"_a = stats.cached_tokens,
-                  "metrics"_a = metrics);
+                  "metrics"_a = metrics, "pooled"_a = completion.pooled);
 }
 
 // Sequences submitted together. Whichever thread pumps the loop leaves their updates here for their caller.
@@ -190,6 +197,7 @@ void bind_engine(py::module_& module) {
   py::class_<EngineLoop>(module, "Engine")
       .def("describe", describe)
       .def("prepare", prepare, without_gil)
+      .def("prepare_pooling", prepare_pooling, without_gil)
       .def(
           "submit",
           [](EngineLoop& loop, std::vector<EngineLoop::Sequence> sequences) {

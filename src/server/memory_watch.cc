@@ -38,6 +38,7 @@ void fill_reserve() {
 
 std::size_t bytes_of(const Update& update) {
   std::size_t bytes = sizeof update + 2 * update.text.size();
+  if (update.completion) bytes += sizeof(float) * update.completion->pooled.size();
   for (const std::vector<ScoredToken>* tokens : {&update.tokens, &update.prompt_tokens}) {
     for (const ScoredToken& token : *tokens)
       bytes += sizeof token + token.alternatives.capacity() * sizeof(Logprob);

@@ -20,11 +20,11 @@ constexpr std::string_view kPage =
     ;
 constexpr std::string_view kOneModel = "/v1/models/";
 
-const std::map<std::string, RequestHandler::Reader> kGenerating{{"/v1/chat/completions", answer_chat},
+const std::map<std::string, RequestHandler::Reader> kModelRoutes{{"/v1/chat/completions", answer_chat},
                                                                 {"/chat/completions", answer_chat},
                                                                 {"/v1/completions", answer_completion},
                                                                 {"/v1/responses", answer_response},
-                                                                {"/v1/messages", answer_message}};
+                                                                {"/v1/messages", answer_message}, {"/v1/embeddings", answer_embeddings}, {"/embeddings", answer_embeddings}, {"/v1/rerank", answer_rerank}, {"/v2/rerank", answer_rerank}, {"/rerank", answer_rerank}};
 const std::map<std::string, RequestHandler::Query> kQueries{
     {"/tokenize", tokenize}, {"/detokenize", detokenize}, {"/v1/messages/count_tokens", count_tokens}};
 const std::set<std::string> kGets{"/", "/health", "/metrics", "/v1/models", "/models"};
@@ -116,11 +116,11 @@ std::optional<Reply> Routes::check_head(const HttpRequest& request) const {
                     "invalid_api_key")
         .reply_to(request);
   }
-  const bool takes_post = kGenerating.contains(request.path) || kQueries.contains(request.path);
+  const bool takes_post = kModelRoutes.contains(request.path) || kQueries.contains(request.path);
   if (!takes_post && !kGets.contains(request.path) && !request.path.starts_with(kOneModel)) {
     return refuse(request, 404,
-                  fmt::format("there is no route {:.200}; those that generate are /v1/chat/completions, "
-                              "/v1/completions, /v1/responses and /v1/messages",
+                  fmt::format("there is no route {:.200}; those that run the model are /v1/chat/completions, "
+                              "/v1/completions, /v1/responses, /v1/messages, /v1/embeddings and /v1/rerank",
                               request.path));
   }
   const char* method = takes_post ? "POST" : "GET";
@@ -136,7 +136,7 @@ Reply Routes::refuse(const HttpRequest& request, int status, const std::string& 
 
 void Routes::handle(HttpRequest request, std::shared_ptr<Connection> connection) {
   const std::optional<int> key = key_of(request);
-  if (const auto route = kGenerating.find(request.path); key && route != kGenerating.end())
+  if (const auto route = kModelRoutes.find(request.path); key && route != kModelRoutes.end())
     return handler_.generate(route->second, *key, std::move(request), std::move(connection));
   if (const auto route = kQueries.find(request.path); route != kQueries.end())
     return handler_.query(route->second, std::move(request), std::move(connection));

@@ -90,7 +90,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
     std::string storage;
     const std::size_t first = tokens.size();
     on_normalized(pipeline.normalizer.apply(piece, storage));
-    spell_out_added_tokens(pipeline, tokens, first);
+    if (!pipeline.words.is_word_piece()) spell_out_added_tokens(pipeline, tokens, first);
   };
   const bpe::PieceSink on_raw = [&](bpe::Piece piece) {
     // Normalizing would shift the plain offsets, so in a piece that has any, added tokens are matched first.
@@ -101,13 +101,15 @@ std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tok
     pipeline.added.in_normalized_text().split(pipeline.normalizer.apply(piece, storage), tokens,
                                               on_normalized);
   };
-  const auto& [before, after] = pipeline.post_processor;
-  if (add_special_tokens) tokens = before;
+  const TemplateTokens& around = pipeline.template_tokens;
+  if (add_special_tokens) tokens = around.before;
   pipeline.added.in_raw_text().split({.text = text, .starts_input = true}, tokens, on_raw, plain);
-  if (add_special_tokens) tokens.insert(tokens.end(), after.begin(), after.end());
+  if (add_special_tokens) tokens.insert(tokens.end(), around.after.begin(), around.after.end());
   check_size(tokens.size(), most_tokens, 0);
   return tokens;
 }
+
+const TemplateTokens& Tokenizer::template_tokens() const { return pipeline_->template_tokens; }
 
 std::vector<std::string> Tokenizer::added_tokens() const {
   std::vector<std::string> contents;

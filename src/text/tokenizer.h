@@ -12,13 +12,14 @@
 
 #include "forerun/token.h"
 #include "io/model_files.h"
+#include "text/template_tokens.h"
 
 namespace forerun {
 namespace bpe {
 struct Pipeline;
 }
 
-// The BPE tokenizer that a Hugging Face tokenizer.json, or Kimi's tiktoken.model, describes. Thread-safe.
+// The BPE or WordPiece tokenizer of a Hugging Face tokenizer.json, or of Kimi's tiktoken.model. Thread-safe.
 class Tokenizer {
  public:
   // Refuses a file that is damaged or uses an unsupported component.
@@ -34,6 +35,8 @@ class Tokenizer {
   std::vector<Token> encode(std::string_view text, bool add_special_tokens,
                             std::span<const std::size_t> plain_offsets = {},
                             std::size_t most_tokens = SIZE_MAX) const;
+
+  const TemplateTokens& template_tokens() const;  // what `add_special_tokens` adds
 
   // The added tokens, as they are written in text before normalization.
   std::vector<std::string> added_tokens() const;

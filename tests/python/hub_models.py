@@ -5,6 +5,9 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+E5 = "intfloat/e5-small-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 MODEL_FILES = [*TOKENIZER_FILES, "generation_config.json", "config.json", "model.safetensors"]
 

@@ -87,7 +87,7 @@ def test_a_model_is_refused_before_its_weights(starts, model):
     for name, changes, words in [
         ("config.json", {"model_type": "rwkv7", "architectures": ["Rwkv7ForCausalLM"]}, "rwkv7"),
         ("config.json", {"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ("tokenizer.json", {"model": {"type": "WordPiece"}}, "WordPiece"),
+        ("tokenizer.json", {"model": {"type": "Unigram"}}, "Unigram"),
         ("generation_config.json", {"do_sample": True, "top_p": 7}, "top_p"),
     ]:
         starts.hub.publish(changed(model, name, **changes))

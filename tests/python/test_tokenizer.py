@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from command import few_sanitized
+from hub_models import E5, GRANITE
 from huggingface_hub import hf_hub_download
 from tokenizer_families import (
     FAMILIES,
@@ -101,9 +102,15 @@ def test_smollm2(probe, smol):
     assert_matches_oracle(probe, smol / "tokenizer.json", 600)
 
 
-@pytest.mark.parametrize("model", ["openai-community/gpt2", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+@pytest.mark.parametrize("model", ["openai-community/gpt2", GRANITE, E5, "google-bert/bert-base-cased"])
 def test_real_file(probe, model):
     assert_matches_oracle(probe, hf_hub_download(model, "tokenizer.json"), 600)
+
+
+def test_word_piece_with_berts_first_post_processor(probe, save):
+    file = json.loads(Path(hf_hub_download(E5, "tokenizer.json")).read_bytes())
+    file["post_processor"] = {"type": "BertProcessing", "sep": ["[SEP]", 102], "cls": ["[CLS]", 101]}
+    assert_same_ids(probe, save(file), ["é" * 100, "é" * 101, "unaffable☃ don't", "a\0b\ufffdc\u200bd\x85e"])
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -113,6 +120,10 @@ def test_family(probe, save, name):
 
 NORMALIZERS = [
     *({"type": name} for name in ["NFC", "NFD", "NFKC", "NFKD", "Lowercase"]),
+    *(
+        {"type": "BertNormalizer", "clean_text": on, "handle_chinese_chars": on, "strip_accents": on, "lowercase": not on}
+        for on in [False, True]
+    ),
     {"type": "Strip", "strip_left": True, "strip_right": False},
     {"type": "Strip", "strip_left": False, "strip_right": True},
     replace(" {2,}", " ", "Regex"),
@@ -138,6 +149,7 @@ PRE_TOKENIZERS = [
     ),
     {"type": "Digits", "individual_digits": False},
     {"type": "Digits", "individual_digits": True},
+    {"type": "BertPreTokenizer"},
     {"type": "Punctuation"},
     {"type": "Punctuation", "behavior": "Contiguous"},
     *(metaspace(scheme, cut) for scheme in ["always", "first", "never"] for cut in [False, True]),

@@ -60,7 +60,7 @@ TEST(Tokenizer, NamesWhatItRefuses) {
       {with_model(R"("normalizer": {"type": "Precompiled"})"), R"(normalizer.type is "Precompiled")"},
       {with_model(R"("pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "Whitespace"}]})"),
        R"(pre_tokenizer.pretokenizers[0].type is "Whitespace")"},
-      {with_model(R"("post_processor": {"type": "BertProcessing"})"), "BertProcessing"},
+      {with_model(R"("post_processor": {"type": "RobertaProcessing"})"), "RobertaProcessing"},
       {with_model(R"("decoder": {"type": "CTC"})"), "CTC"},
       {with_model(
            R"("decoder": {"type": "Sequence", "decoders": [{"type": "Fuse"}, {"type": "ByteLevel"}]})"),

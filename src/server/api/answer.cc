@@ -40,7 +40,18 @@ void Answer::scope_cache(int key) {
 
 void Answer::prepare(const std::stop_token& stop) {
   for (Request& request : api_request_.requests) {
-    prepared_.push_back(served_.engine.prepare(request, stop));
+    const auto labelled = [&](const Error& error) {
+      const bool is_one_of_many = request.pooling && api_request_.requests.size() > 1;
+      return is_one_of_many ? fmt::format("at index {}: {}", prepared_.size(), error.what()) : error.what();
+    };
+    try {
+      prepared_.push_back(served_.engine.prepare(request, stop));
+    } catch (const PromptTooLong& error) {
+      throw PromptTooLong(labelled(error));
+    } catch (const Error& error) {
+      if (!request.pooling) throw;
+      throw Error(labelled(error));
+    }
     request = {.sampling = std::move(request.sampling)};  // the rest may be large
     usage_.prompt_tokens += std::ssize(prepared_.back().prompt_token_ids());
   }

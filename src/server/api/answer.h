@@ -82,5 +82,7 @@ std::unique_ptr<Answer> answer_chat(Json body, const ServedModel& served);
 std::unique_ptr<Answer> answer_completion(Json body, const ServedModel& served);
 std::unique_ptr<Answer> answer_response(Json body, const ServedModel& served);
 std::unique_ptr<Answer> answer_message(Json body, const ServedModel& served);
+std::unique_ptr<Answer> answer_embeddings(Json body, const ServedModel& served);
+std::unique_ptr<Answer> answer_rerank(Json body, const ServedModel& served);
 
 }  // namespace forerun::server

@@ -160,6 +160,17 @@ DecodeStepPtr decode_metaspace(const Metaspace& metaspace, bool continues_text) 
       });
 }
 
+// The clean-up drops the space before some punctuation and contractions. It sees one token at a time.
+DecodeStepPtr decode_word_piece(const std::string& prefix, bool cleans_up, bool continues_text) {
+  return map_each([prefix, cleans_up, started = continues_text](const std::string& token) mutable {
+    if (!std::exchange(started, true)) return token;
+    if (token.starts_with(prefix)) return token.substr(prefix.size());
+    const auto starts = [&](std::string_view tight) { return token.starts_with(tight); };
+    constexpr std::string_view kTight[] = {".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"};
+    return cleans_up && std::ranges::any_of(kTight, starts) ? token : " " + token;
+  });
+}
+
 DecodeStepPtr replace_in_each(const Pattern& pattern, const std::string& content) {
   return map_each([pattern, content](const std::string& text) { return pattern.replace(text, content); });
 }

@@ -41,6 +41,7 @@ DecodeStepPtr join_with_spaces(bool continues_text);
 DecodeStepPtr decode_byte_level();
 DecodeStepPtr decode_byte_fallback();
 DecodeStepPtr decode_metaspace(const Metaspace& metaspace, bool continues_text);
+DecodeStepPtr decode_word_piece(const std::string& prefix, bool cleans_up, bool continues_text);
 DecodeStepPtr replace_in_each(const Pattern& pattern, const std::string& content);
 DecodeStepPtr strip_each(const StripRule& rule);
 DecodeStepPtr strip_fused(const StripRule& rule, bool continues_text);

@@ -32,6 +32,9 @@ void Decoder::add(const Spec& spec) {
   } else if (type == "Metaspace") {
     require_tokens();
     factories_.emplace_back(std::bind_front(decode_metaspace, Metaspace(spec)));
+  } else if (type == "WordPiece") {
+    require_tokens();
+    factories_.emplace_back(std::bind_front(decode_word_piece, spec["prefix"].text(), spec["cleanup"].flag(true)));
   } else if (type == "Replace") {
     const Spec literal = spec["pattern"]["String"];
     if (!literal || !is_one_character(literal.text())) require_tokens();
@@ -47,7 +50,7 @@ void Decoder::add(const Spec& spec) {
     });
   } else {
     spec["type"].refuse(
-        "supported are ByteLevel, ByteFallback, Metaspace, Replace, Fuse, Strip and Sequence");
+        "supported are ByteLevel, ByteFallback, Metaspace, WordPiece, Replace, Fuse, Strip and Sequence");
   }
 }
 

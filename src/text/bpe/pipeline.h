@@ -20,7 +20,7 @@ struct Pipeline {
         normalizer(file.root()["normalizer"]),
         added(file.root()["added_tokens"], words.vocabulary(), normalizer),
         pre_tokenizer(file.root()["pre_tokenizer"]),
-        post_processor(file.root()["post_processor"], size()),
+        template_tokens(read_post_processor(file.root()["post_processor"], size())),
         decoder(file.root()["decoder"]) {}
 
   int size() const { return std::max(words.vocabulary().end(), added.end()); }
@@ -29,7 +29,7 @@ struct Pipeline {
   Normalizer normalizer;
   AddedTokens added;
   PreTokenizer pre_tokenizer;
-  PostProcessor post_processor;
+  TemplateTokens template_tokens;
   Decoder decoder;
 };
 

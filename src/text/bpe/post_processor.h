@@ -1,18 +1,11 @@
 #pragma once
 
-#include <vector>
-
-#include "forerun/token.h"
 #include "text/bpe/spec.h"
+#include "text/template_tokens.h"
 
 namespace forerun::bpe {
 
-// The "post_processor" of tokenizer.json, reduced to the tokens, such as BOS, that go around a single text.
-struct PostProcessor {
-  PostProcessor(const Spec& spec, int vocabulary_size);
-
-  std::vector<Token> before;
-  std::vector<Token> after;
-};
+// Reads the "post_processor" of tokenizer.json.
+TemplateTokens read_post_processor(const Spec& spec, int vocabulary_size);
 
 }  // namespace forerun::bpe

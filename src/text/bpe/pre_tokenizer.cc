@@ -75,8 +75,11 @@ void PreTokenizer::add(const Spec& spec) {
   } else if (type == "Punctuation") {
     const Behavior behavior = spec["behavior"] ? read_behavior(spec["behavior"]) : Behavior::kIsolated;
     steps_.push_back(split_on(Pattern::character_class(is_punctuation), behavior));
+  } else if (type == "BertPreTokenizer") {
+    steps_.push_back(split_on(Pattern::character_class(is_space), Behavior::kRemoved));
+    steps_.push_back(split_on(Pattern::character_class(is_punctuation), Behavior::kIsolated));
   } else {
-    spec["type"].refuse("supported are ByteLevel, Metaspace, Split, Digits, Punctuation and Sequence");
+    spec["type"].refuse("supported are ByteLevel, Metaspace, Split, Digits, Punctuation, BertPreTokenizer and Sequence");
   }
 }
 

@@ -6,17 +6,25 @@
 namespace forerun::bpe {
 namespace {
 
-Vocabulary take_vocabulary(TokenizerFile& file) {
-  const Spec model = file.root()["model"];
-  // Old files, such as GPT-2's, have no "type". Their merges show that they are BPE.
-  if (model["type"] && model["type"].text() != "BPE") model["type"].refuse("only BPE is supported");
+// Old files have no "type", and are told by their fields.
+bool names_word_piece(const Spec& model) {
+  return model["type"] ? model["type"].text() == "WordPiece" : static_cast<bool>(model["max_input_chars_per_word"]);
+}
+
+void check_bpe(const Spec& model) {
+  if (model["type"] && model["type"].text() != "BPE") model["type"].refuse("only BPE and WordPiece are supported");
   if (!model["merges"] || !model["merges"].items().empty()) {
-    model["merges"].refuse("only BPE, which has a list of merges, is supported");
+    model["merges"].refuse("only BPE, which has a list of merges, and WordPiece are supported");
   }
   if (model["dropout"] && model["dropout"].number() != 0) model["dropout"].refuse("dropout is not supported");
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (model[affix] && !model[affix].text().empty()) model[affix].refuse("word affixes are not supported");
   }
+}
+
+Vocabulary take_vocabulary(TokenizerFile& file) {
+  const Spec model = file.root()["model"];
+  if (!names_word_piece(model)) check_bpe(model);
   if (file.ids.empty()) model["vocab"].refuse("it must map at least one token to an id");
   return {std::move(file.spellings), std::move(file.ids)};
 }
@@ -26,6 +34,7 @@ Vocabulary take_vocabulary(TokenizerFile& file) {
 WordEncoder::WordEncoder(TokenizerFile& file)
     : vocabulary_(take_vocabulary(file)), merges_(file.merges, vocabulary_) {
   const Spec model = file.root()["model"];
+  if (names_word_piece(model)) word_piece_.emplace(model, vocabulary_);
   if (model["unk_token"]) unknown_ = model["unk_token"].text();
   fuse_unknown_ = model["fuse_unk"].flag(false);
   ignore_merges_ = model["ignore_merges"].flag(false);
@@ -37,6 +46,7 @@ WordEncoder::WordEncoder(TokenizerFile& file)
 }
 
 void WordEncoder::encode(std::string_view word, std::vector<Token>& tokens) const {
+  if (word_piece_) return word_piece_->encode(vocabulary_, word, tokens);
   if (ignore_merges_) {
     if (const auto whole = vocabulary_.find(word)) return tokens.push_back(*whole);
   }

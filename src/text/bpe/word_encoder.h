@@ -9,6 +9,7 @@
 #include "text/bpe/merges.h"
 #include "text/bpe/tokenizer_file.h"
 #include "text/bpe/vocabulary.h"
+#include "text/bpe/word_piece.h"
 
 namespace forerun::bpe {
 
@@ -22,12 +23,14 @@ class WordEncoder {
   void encode(std::string_view word, std::vector<Token>& tokens) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  bool is_word_piece() const { return word_piece_.has_value(); }
 
  private:
   bool append_bytes(std::string_view character, std::vector<Token>& tokens) const;
   Token unknown_token() const;
 
   Vocabulary vocabulary_;
+  std::optional<WordPiece> word_piece_;  // if set, it takes the place of all that follows
   Merges merges_;
   std::array<std::optional<Token>, 256> byte_tokens_;  // none without byte fallback
   std::optional<std::string> unknown_;

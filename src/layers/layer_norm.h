@@ -1,0 +1,32 @@
+#pragma once
+
+#include "layers/rms_norm.h"
+
+namespace forerun {
+
+// A LayerNorm of the residual stream itself, as in BERT.
+class LayerNorm {
+ public:
+  LayerNorm(const Builder& b, const NormConfig& config) : normed_(b.activations("normed", config.size)) {
+    b.on_load([this, b, config](WeightLoader& loader) {
+      norm_ = {loader.vector(b.name("weight"), config.size), config.epsilon,
+               loader.vector(b.name("bias"), config.size)};
+    });
+  }
+  LayerNorm(const LayerNorm&) = delete;
+  LayerNorm& operator=(const LayerNorm&) = delete;
+
+  // Norms `residual` in place, and returns a copy that can go into a matmul.
+  Matrix operator()(const Forward& f, Matrix residual) const {
+    const Matrix normed = f[normed_].first(residual.rows);
+    f.enqueue(LayerNormOp{residual, norm_});
+    f.enqueue(CopyRowsOp{residual, normed});
+    return normed;
+  }
+
+ private:
+  Norm norm_;
+  Scratch<Matrix> normed_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,149 @@
+#include "pooling/pooling_input.h"
+
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "text/utf8.h"
+
+namespace forerun {
+namespace {
+
+// Qwen3-Reranker was trained on this prompt, which only its model card gives.
+constexpr const char* kQwenStart =
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    "provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n<Instruct>: ";
+constexpr const char* kQwenEnd = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
+constexpr const char* kQwenInstruction = "Given a web search query, retrieve relevant passages that answer the query";
+
+void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
+  tokens.insert(tokens.end(), more.begin(), more.end());
+}
+
+Token token_named(const Tokenizer& tokenizer, const char* name) {
+  const std::optional<Token> token = tokenizer.find(name);
+  if (!token) fail("the tokenizer has no token \"{}\", so this model cannot rerank; choose a reranker", name);
+  return *token;
+}
+
+}  // namespace
+
+PoolingTokenizer::PoolingTokenizer(const PoolingSpec& spec, const ModelText& text, const ModelFiles& files,
+                                   const std::optional<std::string>& chat_template)
+    : spec_(spec), text_(text), default_instruction_(spec.default_prompt) {
+  if (spec.messages || chat_template) read_frames(files, chat_template);
+  if (spec.task != Task::kRerank) return;
+  const Tokenizer& tokenizer = text.need_tokenizer();
+  if (spec.is_encoder()) {
+    if (!tokenizer.template_tokens().has_pairs)
+      fail("the tokenizer has no template for a pair of texts; fetch the reranker's tokenizer.json again");
+    return;
+  }
+  answer_ = spec.answer ? *spec.answer : AnswerTokens{token_named(tokenizer, "yes"), token_named(tokenizer, "no")};
+  if (plain_frame_) return;
+  if (string_at(files.json("config.json"), "model_type") != "qwen3")
+    fail("the reranker's prompt is unknown; give a --chat-template that writes the roles query and document");
+  instructed_frame_ = {{{kQwenStart}, {"\n<Query>: "}, {"\n<Document>: "}}, kQwenEnd};
+  if (default_instruction_.empty()) default_instruction_ = kQwenInstruction;
+}
+
+// The roles are those that sentence-transformers gives the texts.
+void PoolingTokenizer::read_frames(const ModelFiles& files, const std::optional<std::string>& chat_template) {
+  const std::optional<ChatTemplate> own = ChatTemplate::load(files, chat_template);
+  const MessageFormat format = spec_.messages.value_or(MessageFormat{});
+  const Json variables = Json::parse(format.variables_json);
+  using Roles = std::vector<std::string>;
+  Roles roles = spec_.task == Task::kRerank ? Roles{"query", "document"} : Roles{"user"};
+  if (own) plain_frame_ = PromptFrame::of(*own, roles, format.has_parts, variables);
+  if (!own || !plain_frame_)
+    fail("the model takes its input through a chat template, but has none that writes the role {}; give --chat-template",
+         roles.back());
+  roles.insert(roles.begin(), "system");
+  try {
+    instructed_frame_ = PromptFrame::of(*own, roles, format.has_parts, variables);
+  } catch (const Error&) {
+    if (!default_instruction_.empty()) throw;  // else the template only refuses what need not be used
+  }
+}
+
+PoolingInput PoolingTokenizer::encode(const decltype(Request::prompt)& prompt, const PoolingParams& params,
+                                      int max_length) const {
+  const TokenLimit limit(params.truncate_to, max_length);
+  const auto* text = std::get_if<std::string>(&prompt);
+  const auto* ids = std::get_if<std::vector<Token>>(&prompt);
+  if (!params.instruction.empty() && !instructed_frame_) fail("this model takes no instruction; leave it out");
+  PoolingInput input;
+  if (text != nullptr) {
+    input = encode_text(*text, params, limit);
+  } else if (ids != nullptr && !params.query) {
+    input.tokens = *ids;
+    input.tokens.resize(limit.keep(ids->size(), 0));
+  } else {
+    fail("the input must be a text{}", params.query ? "" : " or token ids");
+  }
+  if (input.tokens.empty()) fail("the input is empty; give it at least one token");
+  text_.check_tokens(input.tokens, "the input");
+  return input;
+}
+
+std::string PoolingTokenizer::in_case(const std::string& text) const {
+  if (!spec_.lowers_case || !is_valid_utf8(text)) return text;
+  std::string lower;
+  for (const char32_t code : decode_utf8(text)) append_utf8(lower, utf8proc_tolower(static_cast<int>(code)));
+  return lower;
+}
+
+PoolingInput PoolingTokenizer::encode_text(const std::string& text, const PoolingParams& params,
+                                           const TokenLimit& limit) const {
+  const std::string& instruction = params.instruction.empty() ? default_instruction_ : params.instruction;
+  const bool is_instructed = instructed_frame_ && !instruction.empty();
+  const std::optional<PromptFrame>& frame = is_instructed ? instructed_frame_ : plain_frame_;
+  if (!frame && params.query) return encode_pair(instruction + *params.query, text, limit);
+  if (!frame) return {encode_single(instruction + text, limit)};
+  std::vector<std::string_view> texts;
+  if (is_instructed) texts.emplace_back(instruction);
+  if (params.query) texts.emplace_back(*params.query);
+  texts.emplace_back(text);
+  return {frame->encode(text_.need_tokenizer(), texts, limit)};
+}
+
+std::vector<Token> PoolingTokenizer::encode_single(const std::string& text, const TokenLimit& limit) const {
+  const Tokenizer& tokenizer = text_.need_tokenizer();
+  const TemplateTokens& around = tokenizer.template_tokens();
+  std::vector<Token> tokens = tokenizer.encode(in_case(text), false);
+  tokens.resize(limit.keep(tokens.size(), around.before.size() + around.after.size()));
+  tokens.insert(tokens.begin(), around.before.begin(), around.before.end());
+  append(tokens, around.after);
+  return tokens;
+}
+
+// Truncation cuts the longer of the two texts first, as `tokenizers` does.
+PoolingInput PoolingTokenizer::encode_pair(const std::string& query, const std::string& document,
+                                           const TokenLimit& limit) const {
+  const Tokenizer& tokenizer = text_.need_tokenizer();
+  const auto encode = [&](const std::string& text) {
+    PromptText own;
+    append_as_text(own, in_case(text));
+    return tokenizer.encode(own.text, false, own.plain_offsets);
+  };
+  const TemplateTokens& around = tokenizer.template_tokens();
+  std::vector<Token> first = encode(query);
+  std::vector<Token> second = encode(document);
+  const std::size_t room =
+      limit.keep(first.size() + second.size(), around.before.size() + around.between.size() + around.after.size());
+  std::vector<Token>& shorter = first.size() <= second.size() ? first : second;
+  std::vector<Token>& longer = &shorter == &first ? second : first;
+  shorter.resize(std::min(shorter.size(), room / 2));
+  longer.resize(room - shorter.size());
+  PoolingInput input{around.before};
+  append(input.tokens, first);
+  append(input.tokens, around.between);
+  if (around.second_type == 1) input.first_of_document = static_cast<int>(input.tokens.size());
+  append(input.tokens, second);
+  append(input.tokens, around.after);
+  return input;
+}
+
+}  // namespace forerun
