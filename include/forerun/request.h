@@ -61,7 +61,8 @@ struct PoolingParams {
   std::optional<std::string> query;  // a reranker scores the prompt as a document for this query
   std::string instruction;           // for a reranker that takes one; empty for its default
   std::optional<int> dimensions;     // keeps the first values of an embedding, before it is normalised
-  // Cuts a longer input to this many tokens, or with -1 to the model's limit. If unset, such an input is an error.
+  // Cuts a longer input to this many tokens, or with -1 to the model's limit. If unset, such an input is an
+  // error.
   std::optional<int> truncate_to;
 };
 

@@ -190,9 +190,15 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[float]:
         """Gives each document's score for the query, in the documents' order. Higher is more relevant."""
-        shared = {"query": query, "instruction": instruction, "truncate_prompt_tokens": truncate_prompt_tokens}
+        shared = {
+            "query": query,
+            "instruction": instruction,
+            "truncate_prompt_tokens": truncate_prompt_tokens,
+        }
         bodies: list[Body] = [shared | {"documents": [document]} for document in listed(documents)]
-        return [score for [score] in pool(self._engine, prepare_all(self._engine, bodies, use_tqdm), use_tqdm)]
+        return [
+            score for [score] in pool(self._engine, prepare_all(self._engine, bodies, use_tqdm), use_tqdm)
+        ]
 
     def update_weights(self, weights: Weights, *, drafter: bool = False) -> None:
         """Replaces weights. Later outputs equal those of an engine started on files with these tensors.

@@ -46,7 +46,8 @@ void use_canonical_names(Checkpoint& checkpoint) {
 
 void use_pooling_names(Checkpoint& checkpoint) {
   checkpoint.rename([](const std::string& stored) {
-    std::string name = canonical_name(stored.starts_with("embed_tokens.") ? "model." + stored : with_model_prefix(stored));
+    std::string name =
+        canonical_name(stored.starts_with("embed_tokens.") ? "model." + stored : with_model_prefix(stored));
     if (name.starts_with("bert.")) name.erase(0, name.find('.') + 1);
     // The first BERTs have TensorFlow's names.
     if (name.ends_with("LayerNorm.gamma")) name.replace(name.rfind('.'), name.size(), ".weight");

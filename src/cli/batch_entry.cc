@@ -87,7 +87,8 @@ BatchEntry::BatchEntry(const JsonLines::Record& record, const server::ServedMode
 
 void BatchEntry::read_plain_body(const Json& body, const server::ServedModel& served) {
   if (const Task task = served.engine.info().task; task != Task::kGenerate)
-    return read_api_body(task == Task::kEmbed ? server::answer_embeddings : server::answer_rerank, body, served);
+    return read_api_body(task == Task::kEmbed ? server::answer_embeddings : server::answer_rerank, body,
+                         served);
   refuse_non_finite_text(body);
   plain_.push_back(served.engine.prepare(read_openai_body(body, served.defaults)));
   report_unknown_fields(body, served.notify);
@@ -95,19 +96,21 @@ void BatchEntry::read_plain_body(const Json& body, const server::ServedModel& se
 
 void BatchEntry::read_batch_line(Json line, const server::ServedModel& served) {
   static const std::map<std::string, decltype(&server::answer_chat)> routes{
-      {"/v1/chat/completions", server::answer_chat},
-      {"/chat/completions", server::answer_chat},
-      {"/v1/completions", server::answer_completion},
-      {"/v1/responses", server::answer_response}, {"/v1/embeddings", server::answer_embeddings}, {"/v1/rerank", server::answer_rerank}};
+      {"/v1/chat/completions", server::answer_chat},  {"/chat/completions", server::answer_chat},
+      {"/v1/completions", server::answer_completion}, {"/v1/responses", server::answer_response},
+      {"/v1/embeddings", server::answer_embeddings},  {"/v1/rerank", server::answer_rerank}};
   const Fields fields(line, "");
   if (fields.text("method").value_or("POST") != "POST") fields.refuse("method", "POST");
   const auto route = routes.find(fields.text("url").value_or(""));
-  if (route == routes.end()) fields.refuse("url", "/v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings or /v1/rerank");
+  if (route == routes.end())
+    fields.refuse("url",
+                  "/v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings or /v1/rerank");
   if (!fields.object("body")) fields.refuse("body", "an object");
   read_api_body(route->second, std::move(line["body"]), served);
 }
 
-void BatchEntry::read_api_body(decltype(&server::answer_chat) read, Json body, const server::ServedModel& served) {
+void BatchEntry::read_api_body(decltype(&server::answer_chat) read, Json body,
+                               const server::ServedModel& served) {
   refuse_non_finite_text(body);
   server::erase_fields(body, {"model", "stream", "stream_options"});
   answer_ = read(std::move(body), served);

@@ -36,8 +36,8 @@ class BatchRun {
     const std::string drafting =
         fmt::format(", {:.2f} tokens per round, drafter: {}", tokens_ / std::max(rounds_, 1.0), info.drafter);
     write_log(fmt::format("{:.1f} tokens/s{} ({} requests answered, {} failed)\n",
-                          tokens_ / (watch.seconds() - idle_seconds_), info.task == Task::kGenerate ? drafting : "",
-                          answered_, failed_));
+                          tokens_ / (watch.seconds() - idle_seconds_),
+                          info.task == Task::kGenerate ? drafting : "", answered_, failed_));
     if (answered_ == 0 && failed_ > 0) fail("no request could be answered; {}", first_error_);
     if (answered_ == 0) fail("--input has no requests; give it one JSON object on each line");
   }

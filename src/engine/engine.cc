@@ -28,13 +28,16 @@ std::unique_ptr<EngineParts> load_parts(const EngineOptions& options) {
 }
 
 void check_task(const Request& request, Task own) {
-  const Task asked = !request.pooling ? Task::kGenerate : request.pooling->query ? Task::kRerank : Task::kEmbed;
+  const Task asked = !request.pooling         ? Task::kGenerate
+                     : request.pooling->query ? Task::kRerank
+                                              : Task::kEmbed;
   if (asked == own) return;
   fail("this model {}, but the request needs one that {}; {}", describe(own), describe(asked),
-       own == Task::kEmbed      ? "use /v1/embeddings or LLM.embed"
-       : own == Task::kRerank   ? "use /v1/rerank or LLM.rerank"
-       : asked == Task::kRerank ? "load one, or if this is a reranker such as Qwen3-Reranker, add --task rerank"
-                                : "load one, or if this is an embedding model, add --task embed");
+       own == Task::kEmbed    ? "use /v1/embeddings or LLM.embed"
+       : own == Task::kRerank ? "use /v1/rerank or LLM.rerank"
+       : asked == Task::kRerank
+           ? "load one, or if this is a reranker such as Qwen3-Reranker, add --task rerank"
+           : "load one, or if this is an embedding model, add --task embed");
 }
 
 }  // namespace
@@ -47,8 +50,9 @@ struct PreparedRequest::Contents {
 const std::vector<Token>& PreparedRequest::prompt_token_ids() const {
   if (!contents_) fail("the PreparedRequest is empty; get one from Engine::prepare()");
   const auto* input = std::get_if<std::shared_ptr<const PoolingInput>>(&contents_->prepared);
-  return input != nullptr ? (*input)->tokens
-                          : std::get<std::shared_ptr<const Preparation>>(contents_->prepared)->tokenized.tokens;
+  return input != nullptr
+             ? (*input)->tokens
+             : std::get<std::shared_ptr<const Preparation>>(contents_->prepared)->tokenized.tokens;
 }
 
 Engine::Engine(const EngineOptions& options) {

@@ -13,7 +13,8 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
       notify_(notifier_of(options_)),
       device_(device),
       folder_(open_model_folder(options_.model)),
-      text_(folder_.path, folder_.spec.config.vocabulary, notify_, options_.chat_template, options_.prompt_form),
+      text_(folder_.path, folder_.spec.config.vocabulary, notify_, options_.chat_template,
+            options_.prompt_form),
       loaded_(options_, *device_, folder_) {
   loaded_.load_drafter();
   const DraftModel* neural = loaded_.neural();
@@ -22,16 +23,16 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
   limits_ = choose_limits(loaded_.model(), neural, options_, notify_);
   create_core();
   info_ = {.device = device_->backend->traits().name,
-          .hardware = device_->backend->traits().detail,
-          .drafter = custom_drafter_ != nullptr ? "custom"
-                     : drafter_                 ? drafter_name(neural, options_.with_lookup)
-                                               : "none",
-          .max_model_len = limits_.max_length,
-          .max_batch = limits_.max_batch * core().replicas(),
-          .default_sampling = text_.default_sampling(),
-          .samples_by_default = text_.samples_by_default(),
-          .memory = describe_memory(loaded_.model(), neural, limits_),
-          .vocabulary = loaded_.model().info().vocabulary};
+           .hardware = device_->backend->traits().detail,
+           .drafter = custom_drafter_ != nullptr ? "custom"
+                      : drafter_                 ? drafter_name(neural, options_.with_lookup)
+                                                 : "none",
+           .max_model_len = limits_.max_length,
+           .max_batch = limits_.max_batch * core().replicas(),
+           .default_sampling = text_.default_sampling(),
+           .samples_by_default = text_.samples_by_default(),
+           .memory = describe_memory(loaded_.model(), neural, limits_),
+           .vocabulary = loaded_.model().info().vocabulary};
   if (neural != nullptr) watch_.emplace(notify_, options_.draft != "auto");
   if (drafter_ && neural == nullptr && custom_drafter_ == nullptr && !options_.with_lookup)
     notify_("--no-lookup is ignored, since lookup is the only drafter");
@@ -69,12 +70,13 @@ void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner
 
 void Generator::require_same_on_all_ranks() const {
   if (!device_->ranks) return;
-  require_same(device_->ranks->world(),
-               fmt::format("the model {}, quantisation {}, the KV cache type {}, the drafter {}, a batch of {}, "
-                           "{} tokens, chunks of {}, {} blocks and {} nodes",
-                           loaded_.fingerprint(), options_.quant, options_.kv_cache_dtype, info_.drafter,
-                           limits_.max_batch, limits_.max_length, limits_.prefill_chunk, limits_.blocks,
-                           limits_.drafts.max_nodes));
+  require_same(
+      device_->ranks->world(),
+      fmt::format("the model {}, quantisation {}, the KV cache type {}, the drafter {}, a batch of {}, "
+                  "{} tokens, chunks of {}, {} blocks and {} nodes",
+                  loaded_.fingerprint(), options_.quant, options_.kv_cache_dtype, info_.drafter,
+                  limits_.max_batch, limits_.max_length, limits_.prefill_chunk, limits_.blocks,
+                  limits_.drafts.max_nodes));
 }
 
 EngineLoad Generator::load() const {

@@ -48,10 +48,12 @@ RequestId Pooler::start(const Prepared& prepared, int /*choice*/) {
 std::vector<Update> Pooler::step() {
   std::vector<Update> updates;
   for (auto& [id, input, state] : runner_.step()) {
-    Completion completion{.prompt_token_ids = input->tokens, .pooled = head_(std::move(state), input->dimensions)};
+    Completion completion{.prompt_token_ids = input->tokens,
+                          .pooled = head_(std::move(state), input->dimensions)};
     if (!std::ranges::all_of(completion.pooled, [](float value) { return std::isfinite(value); }))
-      completion = {.finish_reason = FinishReason::kError,
-                    .error = "the model's result is not finite; its weights may be damaged, so fetch them again"};
+      completion = {
+          .finish_reason = FinishReason::kError,
+          .error = "the model's result is not finite; its weights may be damaged, so fetch them again"};
     updates.push_back({.id = id, .completion = std::move(completion)});
   }
   return updates;

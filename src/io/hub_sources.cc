@@ -22,7 +22,7 @@ constexpr const char* kConfigFile = "config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr std::array kOptionalFiles = {
     "generation_config.json", kTokenizerFile,   "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja",    "tiktoken.model", "hf_quant_config.json", kModulesFile};
+    "chat_template.jinja",    "tiktoken.model", "hf_quant_config.json",  kModulesFile};
 
 // The download stages that all hub sources share.
 class HubSource : public Source, protected HubRepo::RequiredFiles {
@@ -114,7 +114,8 @@ class SafetensorsSource final : public HubSource {
 
   void fetch_configs(const std::string& commit) override {
     fetch_with_config(commit, {kOptionalFiles.begin(), kOptionalFiles.end()});
-    if (cache_.has(commit, kModulesFile)) fetch_with_config(commit, files_of_sentence_modules(cache_.snapshot(commit)));
+    if (cache_.has(commit, kModulesFile))
+      fetch_with_config(commit, files_of_sentence_modules(cache_.snapshot(commit)));
   }
 
   // Fetches those of the optional files that exist and are not cached, and then config.json.

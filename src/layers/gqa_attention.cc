@@ -56,8 +56,8 @@ std::vector<LinearPart> qkv_parts(const GqaConfig& c, Slice query_heads, Slice k
     parts[0] = LinearPart::within(c.names.fused, queries, 0, fused_rows(c), parts[0].stored_row);
   if (!c.shared_kv) std::ranges::move(kv_parts(c, kv_heads), std::back_inserter(parts));
   if (c.has_output_gate)
-    parts.push_back(
-        {c.names.query, queries, 2 * queries.whole, [width](int row) { return row + (row / width + 1) * width; }});
+    parts.push_back({c.names.query, queries, 2 * queries.whole,
+                     [width](int row) { return row + (row / width + 1) * width; }});
   return parts;
 }
 

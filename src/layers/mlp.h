@@ -16,7 +16,7 @@ struct MlpNames {
 struct MlpConfig {
   int hidden = 0;
   int intermediate = 0;
-  std::optional<Gate> gate = Gate{};  // SwiGLU by default
+  std::optional<Gate> gate = Gate{};                                         // SwiGLU by default
   ActivationOp::Function activation = ActivationOp::Function::kSquaredRelu;  // without a gate
   bool bias = false;
   int width_factor = 1;  // multiplies `intermediate` after tensor parallelism has split it

@@ -17,7 +17,8 @@ void check_range(const char* flag, std::optional<int> value, int least, int most
 void check_options(const EngineOptions& options) {
   if (options.device != "auto" && options.device != "cpu" && options.device != "cuda")
     fail("--device is \"{}\", but must be auto, cpu or cuda", options.device);
-  if (options.task != "auto" && options.task != "generate" && options.task != "embed" && options.task != "rerank")
+  if (options.task != "auto" && options.task != "generate" && options.task != "embed" &&
+      options.task != "rerank")
     fail("--task is \"{}\", but must be auto, generate, embed or rerank", options.task);
   if (names_drafter_files(options.draft) && options.draft.find('/') == std::string::npos &&
       !std::filesystem::exists(options.draft)) {
@@ -47,7 +48,9 @@ void check_options(const EngineOptions& options) {
 }
 
 const char* describe(Task task) {
-  return task == Task::kEmbed ? "embeds texts" : task == Task::kRerank ? "reranks documents" : "generates text";
+  return task == Task::kEmbed    ? "embeds texts"
+         : task == Task::kRerank ? "reranks documents"
+                                 : "generates text";
 }
 
 void check_max_model_len(const EngineOptions& options, int model_length) {

@@ -34,17 +34,21 @@ class JsonFile {
 
 std::string architecture_of(const Fields& config) {
   const Json* listed = config.find("architectures");
-  const bool is_named = listed != nullptr && listed->is_array() && !listed->empty() && listed->front().is_string();
+  const bool is_named =
+      listed != nullptr && listed->is_array() && !listed->empty() && listed->front().is_string();
   return is_named ? listed->front().get<std::string>() : "";
 }
 
 Task choose_task(const std::string& asked, const Fields& config, const std::vector<SentenceModule>& modules) {
-  const auto has = [&](const char* type) { return std::ranges::count(modules, type, &SentenceModule::type) > 0; };
+  const auto has = [&](const char* type) {
+    return std::ranges::count(modules, type, &SentenceModule::type) > 0;
+  };
   const bool is_bert = string_at(config.json(), "model_type") == "bert";
-  const Task own = has("LogitScore") || (is_bert && architecture_of(config).ends_with("ForSequenceClassification"))
-                       ? Task::kRerank
-                   : has("Pooling") || is_bert ? Task::kEmbed
-                                               : Task::kGenerate;
+  const Task own =
+      has("LogitScore") || (is_bert && architecture_of(config).ends_with("ForSequenceClassification"))
+          ? Task::kRerank
+      : has("Pooling") || is_bert ? Task::kEmbed
+                                  : Task::kGenerate;
   if (asked == "auto") return own;
   const Task task = asked == "embed" ? Task::kEmbed : asked == "rerank" ? Task::kRerank : Task::kGenerate;
   if (task != own && (is_bert || (own != Task::kGenerate && task != Task::kGenerate)))
@@ -79,7 +83,8 @@ Pooling read_pooling(const Fields& fields) {
   std::optional<Pooling> found;
   for (const Mode& mode : kModes) {
     if (named != nullptr ? *named != mode.name : !fields.flag(mode.flag).value_or(false)) continue;
-    if (found || !mode.pooling) fields.refuse(mode.flag, "false: one of cls, lasttoken, mean and max is supported");
+    if (found || !mode.pooling)
+      fields.refuse(mode.flag, "false: one of cls, lasttoken, mean and max is supported");
     found = mode.pooling;
   }
   if (named != nullptr && !found) fields.refuse("pooling_mode", "cls, lasttoken, mean or max");
@@ -138,17 +143,20 @@ void read_encoder(const Fields& config, const std::string& source, PoolingSpec& 
 }
 
 void read_decoder(const Fields& config, const std::string& source, PoolingSpec& spec) {
-  if (!config.flag("is_causal").value_or(true)) config.refuse("is_causal", "true, since decoders run causally");
+  if (!config.flag("is_causal").value_or(true))
+    config.refuse("is_causal", "true, since decoders run causally");
   if (config.json().value("use_bidirectional_attention", Json()) == true)
     config.refuse("use_bidirectional_attention", "false, since decoders run causally");
-  if (const std::optional<Fields> own_code = config.object("auto_map"); own_code && own_code->find("AutoModel"))
+  if (const std::optional<Fields> own_code = config.object("auto_map");
+      own_code && own_code->find("AutoModel"))
     own_code->refuse("AutoModel", "absent, since Forerun does not run a model's own code");
   // sentence-transformers saves a decoder without its head, under a class such as Qwen3Model.
   Json json = config.json();
   if (architecture_of(config).ends_with("Model")) json.erase("architectures");
   DecoderSpec decoder = read_decoder_spec(json, source);
   if (const ModelInfo info = decoder.info(); info.recurrent_layers > 0 || info.streams > 1)
-    fail("{}: a model with recurrent layers or hyper-connections cannot embed or rerank; choose another", source);
+    fail("{}: a model with recurrent layers or hyper-connections cannot embed or rerank; choose another",
+         source);
   if (spec.task == Task::kRerank && decoder.config.logit_softcap > 0)
     fail("{}: a model that caps its logits cannot rerank; choose another", source);
   spec.vocabulary = decoder.config.vocabulary;
@@ -161,27 +169,31 @@ void read_decoder(const Fields& config, const std::string& source, PoolingSpec& 
 void read_text_settings(const ModelFiles& files, const Fields& config, PoolingSpec& spec) {
   const JsonFile own(files, kSentenceConfigFile, JsonFile::kOptional);
   const JsonFile tokenizer(files, "tokenizer_config.json", JsonFile::kOptional);
-  const double limit = own->find("max_seq_length") != nullptr ? own->count("max_seq_length")
-                                                              : tokenizer->positive("model_max_length", spec.positions);
+  const double limit = own->find("max_seq_length") != nullptr
+                           ? own->count("max_seq_length")
+                           : tokenizer->positive("model_max_length", spec.positions);
   spec.max_length = static_cast<int>(std::clamp<double>(limit, 1, spec.positions));
   spec.lowers_case = own->flag("do_lower_case").value_or(false);
   if (const std::optional<Fields> message = own->object("modality_config").value_or(*own).object("message")) {
     const auto variables = own->object("processing_kwargs").value_or(*own).object("chat_template");
-    spec.messages = {message->text("format") == "structured", variables ? dump_json(variables->json()) : "{}"};
+    spec.messages = {message->text("format") == "structured",
+                     variables ? dump_json(variables->json()) : "{}"};
   }
 
   const JsonFile model(files, kSentenceModelFile, JsonFile::kOptional);
   if (const std::optional<std::string> name = model->text("default_prompt_name"))
     spec.default_prompt = model->object("prompts").value_or(*model).required_text(*name);
   const Fields saved = config.object("sentence_transformers").value_or(config);
-  for (const auto& activation : {read_activation(config, "sbert_ce_default_activation_function"),
-                                 read_activation(saved, "activation_fn"), read_activation(*model, "activation_fn")})
+  for (const auto& activation :
+       {read_activation(config, "sbert_ce_default_activation_function"),
+        read_activation(saved, "activation_fn"), read_activation(*model, "activation_fn")})
     spec.score_activation = activation.value_or(spec.score_activation);
 }
 
 void check_options_for(Task task, const EngineOptions& options) {
   if (options.prompt_form != PromptForm::kAny)
-    fail("this model {}, and generates no text; use `forerun serve`, or `forerun run --input`", describe(task));
+    fail("this model {}, and generates no text; use `forerun serve`, or `forerun run --input`",
+         describe(task));
   const bool names_drafter = options.draft != "auto" && options.draft != "none";
   for (const auto& [is_set, what] : {std::pair{wants_ranks(options.parallel), "several ranks"},
                                      {!options.lora.empty(), "--lora"},
@@ -196,8 +208,9 @@ std::optional<PoolingSpec> read_pooling_spec(const EngineOptions& options, const
   const ModelFiles files(options.model);
   if (!files.has("config.json")) return std::nullopt;  // open_model_folder() reports that
   const JsonFile config(files, "config.json", JsonFile::kRequired);
-  const std::vector<SentenceModule> modules =
-      files.has(kModulesFile) && options.task != "generate" ? read_sentence_modules(files.path()) : std::vector<SentenceModule>();
+  const std::vector<SentenceModule> modules = files.has(kModulesFile) && options.task != "generate"
+                                                  ? read_sentence_modules(files.path())
+                                                  : std::vector<SentenceModule>();
   PoolingSpec spec{.task = choose_task(options.task, *config, modules)};
   if (spec.task == Task::kGenerate) return std::nullopt;
   check_options_for(spec.task, options);

@@ -60,8 +60,8 @@ struct PoolingSpec {
   bool scores_by_tokens() const { return task == Task::kRerank && !is_encoder(); }
 };
 
-// Nothing for a model that generates. Refuses options that do not suit the model. options.model must be a local
-// path, where only the configs need to be present.
+// Nothing for a model that generates. Refuses options that do not suit the model. options.model must be a
+// local path, where only the configs need to be present.
 std::optional<PoolingSpec> read_pooling_spec(const EngineOptions& options, const Notify& notify);
 
 }  // namespace forerun

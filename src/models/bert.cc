@@ -52,12 +52,13 @@ BertConfig read_bert(const ConfigFields& given) {
   const int heads = read_size(fields, "num_attention_heads", kMaxHeads);
   if (c.hidden % (2 * heads) != 0) fields.refuse("num_attention_heads", "a divisor of half the hidden_size");
   c.norm = {c.hidden, static_cast<float>(fields.positive("layer_norm_eps"))};
-  c.attention = {.hidden = c.hidden,
-                 .heads = {heads, heads, c.hidden / heads},
-                 .rope = plain_rope(1, c.hidden / heads),
-                 .qkv_bias = true,
-                 .output_bias = true,
-                 .names = {.query = "self.query", .key = "self.key", .value = "self.value", .output = "output.dense"}};
+  c.attention = {
+      .hidden = c.hidden,
+      .heads = {heads, heads, c.hidden / heads},
+      .rope = plain_rope(1, c.hidden / heads),
+      .qkv_bias = true,
+      .output_bias = true,
+      .names = {.query = "self.query", .key = "self.key", .value = "self.value", .output = "output.dense"}};
   c.attention.rope.disable();
   c.mlp = {.hidden = c.hidden,
            .intermediate = read_size(fields, "intermediate_size", kMaxWidth),

@@ -29,7 +29,8 @@ const Family& family_of(const Fields& fields, const std::string& source) {
   if (type != nullptr && type->is_string() && type->get<std::string>().ends_with("_assistant"))
     fail("{}: this is an assistant, which can only draft; name it in --draft", source);
   if (type != nullptr && *type == "bert")
-    fail("{}: BERT only embeds or reranks; use `forerun serve` or `forerun run --input`, on one rank", source);
+    fail("{}: BERT only embeds or reranks; use `forerun serve` or `forerun run --input`, on one rank",
+         source);
   const Family* misnamed = nullptr;
   for (const Family& family : kFamilies) {
     if (architecture != nullptr && *architecture != family.architecture) continue;

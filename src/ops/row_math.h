@@ -9,8 +9,8 @@
 namespace forerun {
 
 HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-// The exact GELU, x (1 + erf(x / sqrt 2)) / 2. Formula 7.1.28 of Abramowitz and Stegun gives erf within 3e-7, as
-// 1 - p^-16 for a polynomial p. Unlike erff(), it can be vectorised.
+// The exact GELU, x (1 + erf(x / sqrt 2)) / 2. Formula 7.1.28 of Abramowitz and Stegun gives erf within 3e-7,
+// as 1 - p^-16 for a polynomial p. Unlike erff(), it can be vectorised.
 HOST_DEVICE inline float gelu(float x) {
   const float size = fabsf(x);
   const float z = size * 0.70710678F;

@@ -22,19 +22,21 @@ PoolingHead::PoolingHead(const PoolingSpec& spec, Tensors& tensors, std::optiona
 
 PoolingHead::Dense PoolingHead::read_dense(Tensors& tensors, const DenseSpec& spec) {
   const std::vector<float> stored = tensors.array(spec.module + ".weight", {spec.outputs, spec.inputs});
-  Dense dense{std::vector<float>(stored.size()),
-              spec.has_bias ? tensors.vector(spec.module + ".bias", spec.outputs) : std::vector<float>(spec.outputs),
-              spec.activation};
+  Dense dense{
+      std::vector<float>(stored.size()),
+      spec.has_bias ? tensors.vector(spec.module + ".bias", spec.outputs) : std::vector<float>(spec.outputs),
+      spec.activation};
   for (std::size_t i = 0; i < stored.size(); ++i)
     dense.weights[i % spec.inputs * spec.outputs + i / spec.inputs] = stored[i];
   return dense;
 }
 
 // The difference of two logits is a product with the difference of two rows of the LM head.
-PoolingHead::Dense PoolingHead::read_answer_rows(Tensors& tensors, const DecoderConfig& model, AnswerTokens answer) {
+PoolingHead::Dense PoolingHead::read_answer_rows(Tensors& tensors, const DecoderConfig& model,
+                                                 AnswerTokens answer) {
   const bool has_own_head = !model.tied_head || tensors.has("lm_head.weight");
-  const MatrixSource head =
-      tensors.matrix(has_own_head ? "lm_head.weight" : "model.embed_tokens.weight", {model.vocabulary, model.hidden});
+  const MatrixSource head = tensors.matrix(has_own_head ? "lm_head.weight" : "model.embed_tokens.weight",
+                                           {model.vocabulary, model.hidden});
   Dense dense{std::vector<float>(model.hidden), {0}};
   const auto add = [&](Token token, float sign) {
     if (token < 0 || token >= model.vocabulary)
@@ -53,7 +55,8 @@ std::vector<float> PoolingHead::operator()(std::vector<float> state, int dimensi
   for (const auto& [weights, bias, activation] : layers_) {
     std::vector<float> sums = bias;
     for (std::size_t input = 0; input < state.size(); ++input) {
-      for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += state[input] * weights[input * sums.size() + i];
+      for (std::size_t i = 0; i < sums.size(); ++i)
+        sums[i] += state[input] * weights[input * sums.size() + i];
     }
     for (float& sum : sums) {
       if (activation == DenseSpec::Activation::kTanh) sum = std::tanh(sum);

@@ -7,12 +7,13 @@
 
 namespace forerun {
 
-// Turns a text's pooled state into its embedding or its score. That is little work, so it runs on the host, in
-// fp32.
+// Turns a text's pooled state into its embedding or its score. That is little work, so it runs on the host,
+// in fp32.
 class PoolingHead {
  public:
   // `tensors` are the model's. `answer` is set if a language model's tokens give the score.
-  PoolingHead(const PoolingSpec& spec, Tensors& tensors, std::optional<AnswerTokens> answer, const Notify& notify);
+  PoolingHead(const PoolingSpec& spec, Tensors& tensors, std::optional<AnswerTokens> answer,
+              const Notify& notify);
 
   int size() const { return size_; }
   // Keeps the first `dimensions` values, and then normalises if the model does.

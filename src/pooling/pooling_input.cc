@@ -13,10 +13,12 @@ namespace {
 
 // Qwen3-Reranker was trained on this prompt, which only its model card gives.
 constexpr const char* kQwenStart =
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+    "Instruct "
     "provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n<Instruct>: ";
 constexpr const char* kQwenEnd = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n";
-constexpr const char* kQwenInstruction = "Given a web search query, retrieve relevant passages that answer the query";
+constexpr const char* kQwenInstruction =
+    "Given a web search query, retrieve relevant passages that answer the query";
 
 void append(std::vector<Token>& tokens, const std::vector<Token>& more) {
   tokens.insert(tokens.end(), more.begin(), more.end());
@@ -41,7 +43,8 @@ PoolingTokenizer::PoolingTokenizer(const PoolingSpec& spec, const ModelText& tex
       fail("the tokenizer has no template for a pair of texts; fetch the reranker's tokenizer.json again");
     return;
   }
-  answer_ = spec.answer ? *spec.answer : AnswerTokens{token_named(tokenizer, "yes"), token_named(tokenizer, "no")};
+  answer_ =
+      spec.answer ? *spec.answer : AnswerTokens{token_named(tokenizer, "yes"), token_named(tokenizer, "no")};
   if (plain_frame_) return;
   if (string_at(files.json("config.json"), "model_type") != "qwen3")
     fail("the reranker's prompt is unknown; give a --chat-template that writes the roles query and document");
@@ -58,8 +61,10 @@ void PoolingTokenizer::read_frames(const ModelFiles& files, const std::optional<
   Roles roles = spec_.task == Task::kRerank ? Roles{"query", "document"} : Roles{"user"};
   if (own) plain_frame_ = PromptFrame::of(*own, roles, format.has_parts, variables);
   if (!own || !plain_frame_)
-    fail("the model takes its input through a chat template, but has none that writes the role {}; give --chat-template",
-         roles.back());
+    fail(
+        "the model takes its input through a chat template, but has none that writes the role {}; give "
+        "--chat-template",
+        roles.back());
   roles.insert(roles.begin(), "system");
   try {
     instructed_frame_ = PromptFrame::of(*own, roles, format.has_parts, variables);
@@ -73,7 +78,8 @@ PoolingInput PoolingTokenizer::encode(const decltype(Request::prompt)& prompt, c
   const TokenLimit limit(params.truncate_to, max_length);
   const auto* text = std::get_if<std::string>(&prompt);
   const auto* ids = std::get_if<std::vector<Token>>(&prompt);
-  if (!params.instruction.empty() && !instructed_frame_) fail("this model takes no instruction; leave it out");
+  if (!params.instruction.empty() && !instructed_frame_)
+    fail("this model takes no instruction; leave it out");
   PoolingInput input;
   if (text != nullptr) {
     input = encode_text(*text, params, limit);
@@ -131,8 +137,8 @@ PoolingInput PoolingTokenizer::encode_pair(const std::string& query, const std::
   const TemplateTokens& around = tokenizer.template_tokens();
   std::vector<Token> first = encode(query);
   std::vector<Token> second = encode(document);
-  const std::size_t room =
-      limit.keep(first.size() + second.size(), around.before.size() + around.between.size() + around.after.size());
+  const std::size_t room = limit.keep(first.size() + second.size(),
+                                      around.before.size() + around.between.size() + around.after.size());
   std::vector<Token>& shorter = first.size() <= second.size() ? first : second;
   std::vector<Token>& longer = &shorter == &first ? second : first;
   shorter.resize(std::min(shorter.size(), room / 2));

@@ -25,14 +25,17 @@ class PoolingTokenizer {
   const std::optional<AnswerTokens>& answer() const { return answer_; }
 
   // The result has from 1 to `max_length` tokens. The caller fills in its dimensions.
-  PoolingInput encode(const decltype(Request::prompt)& prompt, const PoolingParams& params, int max_length) const;
+  PoolingInput encode(const decltype(Request::prompt)& prompt, const PoolingParams& params,
+                      int max_length) const;
 
  private:
   void read_frames(const ModelFiles& files, const std::optional<std::string>& chat_template);
   std::string in_case(const std::string& text) const;
-  PoolingInput encode_text(const std::string& text, const PoolingParams& params, const TokenLimit& limit) const;
+  PoolingInput encode_text(const std::string& text, const PoolingParams& params,
+                           const TokenLimit& limit) const;
   std::vector<Token> encode_single(const std::string& text, const TokenLimit& limit) const;
-  PoolingInput encode_pair(const std::string& query, const std::string& document, const TokenLimit& limit) const;
+  PoolingInput encode_pair(const std::string& query, const std::string& document,
+                           const TokenLimit& limit) const;
 
   const PoolingSpec& spec_;
   const ModelText& text_;

@@ -41,7 +41,8 @@ void PoolingModel::forward(const Batch& causal, const Batch& whole, DeviceSpan<i
                            const Memory& memory) const {
   const Matrix states = memory.states.first(causal.rows.size);
   if (encoder_) {
-    (*encoder_)({encoder_stack_, memory.activations.workspace, memory.caches, causal, &whole}, token_types, states);
+    (*encoder_)({encoder_stack_, memory.activations.workspace, memory.caches, causal, &whole}, token_types,
+                states);
   } else if (decoder_) {
     decoder_->forward(causal, memory.caches, memory.activations, {{decoder_->info().num_layers}, states});
     stack().enqueue(RmsNormOp{states, decoder_->final_norm(), states});

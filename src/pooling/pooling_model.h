@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "models/model.h"
 #include "load/pooling_spec.h"
+#include "models/model.h"
 
 namespace forerun {
 
@@ -23,7 +23,8 @@ class PoolingModel {
   Memory allocate(Arena& arena, const PassSizes& sizes, int blocks) const;
 
   // Fills memory.states. In `whole`, each row sees its whole text.
-  void forward(const Batch& causal, const Batch& whole, DeviceSpan<int> token_types, const Memory& memory) const;
+  void forward(const Batch& causal, const Batch& whole, DeviceSpan<int> token_types,
+               const Memory& memory) const;
 
  private:
   LayerStack encoder_stack_;

@@ -24,13 +24,16 @@ PoolingRunner::Limits PoolingRunner::choose_limits(const PoolingModel& model, co
     Arena counting = Arena::counting();
     const Buffers buffers(counting, model, spec.hidden, limits);
     if (counting.bytes() <= backend.free_memory() / 10 * 9) {
-      if (length < wanted) notify(fmt::format("the free memory limits a text to {} tokens, not {}", length, wanted));
+      if (length < wanted)
+        notify(fmt::format("the free memory limits a text to {} tokens, not {}", length, wanted));
       return limits;
     }
     if (options.max_model_len || length <= rows)
-      fail("not enough memory: texts of {} tokens need {}, and {} is free; lower --max-model-len or --prefill-chunk",
-           length, format_bytes(static_cast<double>(counting.bytes())),
-           format_bytes(static_cast<double>(backend.free_memory())));
+      fail(
+          "not enough memory: texts of {} tokens need {}, and {} is free; lower --max-model-len or "
+          "--prefill-chunk",
+          length, format_bytes(static_cast<double>(counting.bytes())),
+          format_bytes(static_cast<double>(backend.free_memory())));
   }
 }
 

@@ -28,8 +28,8 @@ class PoolingRunner {
   };
 
   // Fits the limits into the free memory.
-  static Limits choose_limits(const PoolingModel& model, const PoolingSpec& spec, const EngineOptions& options,
-                              const Notify& notify);
+  static Limits choose_limits(const PoolingModel& model, const PoolingSpec& spec,
+                              const EngineOptions& options, const Notify& notify);
 
   PoolingRunner(const PoolingModel& model, const PoolingSpec& spec, const Limits& limits);
 

@@ -14,15 +14,17 @@ void append_as_text(PromptText& prompt, std::string_view text) {
   prompt.text += text;
 }
 
-std::optional<PromptFrame> PromptFrame::of(const ChatTemplate& chat_template, const std::vector<std::string>& roles,
-                                           bool has_parts, const Json& variables) {
+std::optional<PromptFrame> PromptFrame::of(const ChatTemplate& chat_template,
+                                           const std::vector<std::string>& roles, bool has_parts,
+                                           const Json& variables) {
   const auto probe_of = [](const std::string& role, bool is_trimmed) {
     return fmt::format("{1}Probe{0}{1}", role, is_trimmed ? "" : "\t");
   };
   Json messages = Json::array();
   for (const std::string& role : roles) {
     const Json text = probe_of(role, false);
-    messages.push_back({{"role", role}, {"content", has_parts ? Json::array({{{"type", "text"}, {"text", text}}}) : text}});
+    messages.push_back(
+        {{"role", role}, {"content", has_parts ? Json::array({{{"type", "text"}, {"text", text}}}) : text}});
   }
   PromptFrame frame{.end = chat_template.render(messages, variables)};
   for (const std::string& role : roles) {

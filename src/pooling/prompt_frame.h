@@ -21,10 +21,12 @@ struct PromptFrame {
 
   // Renders a probe message for each role, and cuts the result at their texts. Nothing if the template drops,
   // repeats or reorders them. `has_parts` gives each message a list of content parts.
-  static std::optional<PromptFrame> of(const ChatTemplate& chat_template, const std::vector<std::string>& roles,
-                                       bool has_parts, const Json& variables);
+  static std::optional<PromptFrame> of(const ChatTemplate& chat_template,
+                                       const std::vector<std::string>& roles, bool has_parts,
+                                       const Json& variables);
 
-  // Takes a text for each gap. Truncation cuts the last one and keeps `end`, where the model's result is read.
+  // Takes a text for each gap. Truncation cuts the last one and keeps `end`, where the model's result is
+  // read.
   std::vector<Token> encode(const Tokenizer& tokenizer, const std::vector<std::string_view>& texts,
                             const TokenLimit& limit) const;
 

@@ -10,7 +10,8 @@ namespace forerun {
 class TokenLimit {
  public:
   TokenLimit(std::optional<int> truncate_to, int max_length)
-      : truncates_(truncate_to), most_(truncate_to.value_or(-1) == -1 ? max_length : truncate_to.value_or(-1)) {
+      : truncates_(truncate_to),
+        most_(truncate_to.value_or(-1) == -1 ? max_length : truncate_to.value_or(-1)) {
     if (most_ < 1 || most_ > max_length)
       fail("truncate_prompt_tokens is {}, but must be from 1 to {}, or -1 for that limit", most_, max_length);
   }

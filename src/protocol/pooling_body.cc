@@ -9,10 +9,12 @@
 namespace forerun {
 namespace {
 
-void report_unknown_field(const Json& body, std::initializer_list<std::string_view> known, const Notify& notify) {
+void report_unknown_field(const Json& body, std::initializer_list<std::string_view> known,
+                          const Notify& notify) {
   for (const auto& [key, value] : body.items()) {
     if (value.is_null() || key == "model" || key == "user" || key == "truncate_prompt_tokens") continue;
-    if (std::ranges::count(known, key) == 0) return notify(fmt::format("the field {} is not used", quote(key)));
+    if (std::ranges::count(known, key) == 0)
+      return notify(fmt::format("the field {} is not used", quote(key)));
   }
 }
 
@@ -20,7 +22,8 @@ const Json& read_list(const Fields& fields, const char* key, const char* wanted)
   const Json* list = fields.find(key);
   if (list == nullptr || !list->is_array() || list->empty()) fields.refuse(key, wanted);
   if (list->size() > kMaxPoolingInputs)
-    fail("{} has {} entries, and the most is {}; send them in several requests", key, list->size(), kMaxPoolingInputs);
+    fail("{} has {} entries, and the most is {}; send them in several requests", key, list->size(),
+         kMaxPoolingInputs);
   return *list;
 }
 
@@ -40,7 +43,8 @@ std::vector<Request> read_embedding_body(const Json& body, const Notify& notify)
                              .truncate_to = fields.integer("truncate_prompt_tokens")};
   report_unknown_field(body, {"input", "dimensions", "encoding_format"}, notify);
   const Json* input = fields.find("input");
-  if (input != nullptr && input->is_string()) return {{.prompt = input->get<std::string>(), .pooling = params}};
+  if (input != nullptr && input->is_string())
+    return {{.prompt = input->get<std::string>(), .pooling = params}};
   if (input != nullptr && !input->empty() && input->front().is_number())
     return {{.prompt = read_token_ids(fields, "input", kWanted), .pooling = params}};
   std::vector<Request> requests;

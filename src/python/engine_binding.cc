@@ -28,7 +28,8 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   for (const auto& [key, target] : {std::pair{"model", &options.model},
                                     {"device", &options.device},
                                     {"draft", &options.draft},
-                                    {"lora", &options.lora}, {"task", &options.task},
+                                    {"lora", &options.lora},
+                                    {"task", &options.task},
                                     {"quantization", &options.quant},
                                     {"draft_quantization", &options.draft_quant},
                                     {"kv_cache_dtype", &options.kv_cache_dtype}}) {

@@ -20,11 +20,12 @@ constexpr std::string_view kPage =
     ;
 constexpr std::string_view kOneModel = "/v1/models/";
 
-const std::map<std::string, RequestHandler::Reader> kModelRoutes{{"/v1/chat/completions", answer_chat},
-                                                                {"/chat/completions", answer_chat},
-                                                                {"/v1/completions", answer_completion},
-                                                                {"/v1/responses", answer_response},
-                                                                {"/v1/messages", answer_message}, {"/v1/embeddings", answer_embeddings}, {"/embeddings", answer_embeddings}, {"/v1/rerank", answer_rerank}, {"/v2/rerank", answer_rerank}, {"/rerank", answer_rerank}};
+const std::map<std::string, RequestHandler::Reader> kModelRoutes{
+    {"/v1/chat/completions", answer_chat},  {"/chat/completions", answer_chat},
+    {"/v1/completions", answer_completion}, {"/v1/responses", answer_response},
+    {"/v1/messages", answer_message},       {"/v1/embeddings", answer_embeddings},
+    {"/embeddings", answer_embeddings},     {"/v1/rerank", answer_rerank},
+    {"/v2/rerank", answer_rerank},          {"/rerank", answer_rerank}};
 const std::map<std::string, RequestHandler::Query> kQueries{
     {"/tokenize", tokenize}, {"/detokenize", detokenize}, {"/v1/messages/count_tokens", count_tokens}};
 const std::set<std::string> kGets{"/", "/health", "/metrics", "/v1/models", "/models"};

@@ -29,9 +29,13 @@ def save_bert(folder, kind=BertModel):
 
 def save_decoder(folder, family="qwen3", **settings):
     """With the tokens that Qwen3-Reranker's prompt and answers need."""
-    make_model(family, **{"vocab_size": 270, "max_position_embeddings": 1500} | settings).bfloat16().float().save_pretrained(folder)
+    make_model(
+        family, **{"vocab_size": 270, "max_position_embeddings": 1500} | settings
+    ).bfloat16().float().save_pretrained(folder)
     save_tokenizer(folder)
-    tokenizer = PreTrainedTokenizerFast.from_pretrained(folder, pad_token="</s>", chat_template=ROLES_TEMPLATE)
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(
+        folder, pad_token="</s>", chat_template=ROLES_TEMPLATE
+    )
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     tokenizer.add_tokens(["yes", "no"])
     tokenizer.save_pretrained(folder)
@@ -40,7 +44,9 @@ def save_decoder(folder, family="qwen3", **settings):
 
 def save_embedder(base, folder, pooling, dense=False, normalizes=True, chats=False, **options):
     """With `chats`, a decoder's texts go through its chat template."""
-    transformer = Transformer(str(base), processing_kwargs={"chat_template": {"add_generation_prompt": True}} if chats else None)
+    transformer = Transformer(
+        str(base), processing_kwargs={"chat_template": {"add_generation_prompt": True}} if chats else None
+    )
     if not chats:
         transformer.modality_config.pop("message", None)
     width = transformer.get_embedding_dimension()

@@ -34,7 +34,9 @@ def embed(forerun, model, texts, *flags, **fields):
 def rerank(forerun, model, query, documents, *flags, **fields):
     [answer] = forerun.answers(model, [{"query": query, "documents": documents} | fields], *flags)
     assert "error" not in answer, answer
-    return torch.tensor([each["relevance_score"] for each in sorted(answer["results"], key=lambda e: e["index"])])
+    return torch.tensor(
+        [each["relevance_score"] for each in sorted(answer["results"], key=lambda e: e["index"])]
+    )
 
 
 def error_of(forerun, model, body, *flags):
@@ -62,15 +64,23 @@ def decoder(tmp_path_factory):
 def test_real_embedding_models(forerun, device, name):
     """Forerun fetches them itself, with their modules' files."""
     texts, oracle = [*REAL_TEXTS, PROSE * 40], SentenceTransformer(name, device="cpu")
-    assert_same_vectors(embed(forerun, name, texts, "--device", device, truncate_prompt_tokens=-1), oracle.encode(texts))
+    assert_same_vectors(
+        embed(forerun, name, texts, "--device", device, truncate_prompt_tokens=-1), oracle.encode(texts)
+    )
     error = error_of(forerun, name, {"input": texts})
-    assert "at index 6" in error and f"limit is {oracle.max_seq_length};" in error and "truncate_prompt_tokens" in error
+    assert (
+        "at index 6" in error
+        and f"limit is {oracle.max_seq_length};" in error
+        and "truncate_prompt_tokens" in error
+    )
 
 
 @pytest.mark.full_size
 def test_a_real_cross_encoder(forerun, device):
     query, documents = "How tall is Everest?", [*REAL_TEXTS[1:], "Everest is 8,849 metres high.", PROSE * 40]
-    expected = torch.tensor(CrossEncoder(MS_MARCO, device="cpu").predict([(query, each) for each in documents]))
+    expected = torch.tensor(
+        CrossEncoder(MS_MARCO, device="cpu").predict([(query, each) for each in documents])
+    )
     ours = rerank(forerun, MS_MARCO, query, documents, "--device", device, truncate_prompt_tokens=-1)
     assert expected.max() > 5 and expected.min() < -5 and torch.allclose(ours, expected, atol=0.1)
 
@@ -93,7 +103,9 @@ def test_vectors_match_and_no_batch_changes_a_bit(forerun, request, tmp_path, de
     together = embed(forerun, tmp_path, texts, "--device", device)
     assert_same_vectors(together, oracle.encode(texts))
     for flags in (["--max-batch", 1, "--threads", 1], ["--prefill-chunk", 23, "--threads", 3]):
-        assert torch.equal(embed(forerun, tmp_path, texts[::-1], "--device", device, *flags).flip(0), together)
+        assert torch.equal(
+            embed(forerun, tmp_path, texts[::-1], "--device", device, *flags).flip(0), together
+        )
 
 
 def test_dimensions_cut_before_normalising_and_token_ids_are_taken_as_given(forerun, bert, tmp_path):
@@ -144,23 +156,29 @@ def test_a_language_model_reranks_through_its_template(forerun, decoder, tmp_pat
     pairs = [("abc", each) for each in TEXTS]
     for instruction in (None, "be kind"):
         ours = rerank(forerun, tmp_path, "abc", TEXTS, "--device", device, instruction=instruction)
-        assert torch.allclose(ours.logit(), torch.tensor(oracle.predict(pairs, prompt=instruction)).logit(), atol=0.1)
+        assert torch.allclose(
+            ours.logit(), torch.tensor(oracle.predict(pairs, prompt=instruction)).logit(), atol=0.1
+        )
 
 
 def test_qwen3_rerankers_own_prompt(forerun, decoder, device):
-    """The files do not say that the model is a reranker. A truncated document is followed by the prompt's end."""
+    """The files do not say that the model is a reranker. Truncation must keep the prompt's end."""
     model, tokenizer = AutoModelForCausalLM.from_pretrained(decoder), AutoTokenizer.from_pretrained(decoder)
     start = (
-        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n<Instruct>: '
-        "Given a web search query, retrieve relevant passages that answer the query\n<Query>: abc\n<Document>: "
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the "
+        'Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+        "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+        "<Query>: abc\n<Document>: "
     )
     end = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     limit = count_tokens(decoder, start + end) - 1 + 30
 
     @torch.no_grad()
     def margin(document):
-        ids = [tokenizer.encode(part, add_special_tokens=False, split_special_tokens=part is document) for part in (start, document, end)]
+        ids = [
+            tokenizer.encode(part, add_special_tokens=False, split_special_tokens=part is document)
+            for part in (start, document, end)
+        ]
         logits = model(torch.tensor([ids[0] + ids[1][:30] + ids[2]])).logits[0, -1]
         return logits[tokenizer.convert_tokens_to_ids("yes")] - logits[tokenizer.convert_tokens_to_ids("no")]
 
@@ -206,7 +224,10 @@ def test_files_that_would_give_other_vectors_are_refused(forerun, decoder, tmp_p
 
 def test_modules_stay_inside_the_folder_and_must_be_known(forerun, bert, tmp_path):
     save_embedder(bert, tmp_path, "mean")
-    for module, cause in [({"type": "Pooling", "path": "../x"}, "beside this file"), ({"type": "a.LSTM"}, "LSTM")]:
+    for module, cause in [
+        ({"type": "Pooling", "path": "../x"}, "beside this file"),
+        ({"type": "a.LSTM"}, "LSTM"),
+    ]:
         (tmp_path / "modules.json").write_text(json.dumps([module]))
         assert cause in forerun.refusal("run", tmp_path, "--input", "-")
 

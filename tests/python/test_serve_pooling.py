@@ -19,7 +19,11 @@ def test_embeddings(forerun, tmp_path, device):
             answer = create(model="m", input=TEXTS, **options)
             assert np.array_equal(np.float32([each.embedding for each in answer.data]), expected)
             assert (answer.object, answer.model) == ("list", "m")
-            assert answer.usage.prompt_tokens == answer.usage.total_tokens == sum(count_tokens(tmp_path, t) for t in TEXTS)
+            assert (
+                answer.usage.prompt_tokens
+                == answer.usage.total_tokens
+                == sum(count_tokens(tmp_path, t) for t in TEXTS)
+            )
         with ThreadPoolExecutor(4) as pool:
             alone = list(pool.map(lambda text: create(model="m", input=text).data[0].embedding, TEXTS))
         assert np.array_equal(np.float32(alone), expected)
@@ -29,7 +33,10 @@ def test_embeddings(forerun, tmp_path, device):
             create(model="m", input=["a", "a " * 300])
         assert error.value.code == "context_length_exceeded"
         assert "use /v1/embeddings" in server.refusal("/v1/completions", {"prompt": "a"})["message"]
-        assert server.post("/detokenize", server.post("/tokenize", {"prompt": "Ab, c"}))["prompt"] == "[CLS] ab, c [SEP]"
+        assert (
+            server.post("/detokenize", server.post("/tokenize", {"prompt": "Ab, c"}))["prompt"]
+            == "[CLS] ab, c [SEP]"
+        )
         server.wait_for_rest()
 
 

@@ -121,7 +121,13 @@ def test_family(probe, save, name):
 NORMALIZERS = [
     *({"type": name} for name in ["NFC", "NFD", "NFKC", "NFKD", "Lowercase"]),
     *(
-        {"type": "BertNormalizer", "clean_text": on, "handle_chinese_chars": on, "strip_accents": on, "lowercase": not on}
+        {
+            "type": "BertNormalizer",
+            "clean_text": on,
+            "handle_chinese_chars": on,
+            "strip_accents": on,
+            "lowercase": not on,
+        }
         for on in [False, True]
     ),
     {"type": "Strip", "strip_left": True, "strip_right": False},

@@ -66,8 +66,8 @@ struct LayerNormOp {
 
 enum class Pooling { kFirst, kLast, kMean, kMax };
 
-// Reduces each run's fp32 rows to one row of `out`. kMean leaves their sum. A run that continues a prompt also
-// continues its row of `out`, so chunks change no bit. One item is a Piece of `out`.
+// Reduces each run's fp32 rows to one row of `out`. kMean leaves their sum. A run that continues a prompt
+// also continues its row of `out`, so chunks change no bit. One item is a Piece of `out`.
 struct PoolOp {
   Pooling pooling;
   DeviceSpan<SequenceRows> runs;

@@ -47,7 +47,8 @@ struct ActivationOp {
     const float factor = gain;
     if (out.type == DType::kF32) {
       auto* to = out.row<float>(piece.row);
-      for (int col = piece.first + team.rank(); col < piece.end; col += team.size()) to[col] = of(factor * from[col]);
+      for (int col = piece.first + team.rank(); col < piece.end; col += team.size())
+        to[col] = of(factor * from[col]);
     } else {
       auto* to = out.row<Bf16>(piece.row);
       for (int col = piece.first + team.rank(); col < piece.end; col += team.size())

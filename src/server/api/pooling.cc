@@ -20,8 +20,9 @@ class PoolingAnswer : public Answer {
 
   bool write_whole(std::string& body) final {
     if (written_ == 0) {
-      body += fmt::format(R"({{"id":"{0}","created":{1},"model":{2},"usage":{{"prompt_tokens":{3},"total_tokens":{3}}},{4}:[)",
-                          id_, created_, dump_json(api_request().model), usage().prompt_tokens, start_list());
+      body += fmt::format(
+          R"({{"id":"{0}","created":{1},"model":{2},"usage":{{"prompt_tokens":{3},"total_tokens":{3}}},{4}:[)",
+          id_, created_, dump_json(api_request().model), usage().prompt_tokens, start_list());
     }
     body.append(written_ > 0 ? "," : "").append(entry(written_));
     if (++written_ < entries()) return false;
@@ -61,8 +62,9 @@ class EmbeddingAnswer final : public PoolingAnswer {
   const char* start_list() override { return R"("object":"list","data")"; }
   std::string entry(int place) const override {
     const std::vector<float>& values = results_[place];
-    return fmt::format(R"({{"object":"embedding","index":{},"embedding":{}}})", place,
-                       is_base64_ ? '"' + in_base64(values) + '"' : fmt::format("[{}]", fmt::join(values, ",")));
+    return fmt::format(
+        R"({{"object":"embedding","index":{},"embedding":{}}})", place,
+        is_base64_ ? '"' + in_base64(values) + '"' : fmt::format("[{}]", fmt::join(values, ",")));
   }
 
   bool is_base64_;
@@ -71,8 +73,11 @@ class EmbeddingAnswer final : public PoolingAnswer {
 class RerankAnswer final : public PoolingAnswer {
  public:
   // `documents` is empty if the answer leaves them out.
-  RerankAnswer(ApiRequest api_request, const ServedModel& served, std::vector<std::string> documents, int top_n)
-      : PoolingAnswer(std::move(api_request), served, "rerank-"), documents_(std::move(documents)), top_n_(top_n) {}
+  RerankAnswer(ApiRequest api_request, const ServedModel& served, std::vector<std::string> documents,
+               int top_n)
+      : PoolingAnswer(std::move(api_request), served, "rerank-"),
+        documents_(std::move(documents)),
+        top_n_(top_n) {}
 
  private:
   const char* start_list() override {
@@ -114,7 +119,8 @@ std::unique_ptr<Answer> answer_rerank(Json body, const ServedModel& served) {
   ApiRequest api_request{served.name_for(fields.text("model")), read_rerank_body(body, served.notify)};
   std::vector<std::string> documents;
   for (const Request& request : api_request.requests) {
-    if (fields.flag("return_documents").value_or(true)) documents.push_back(std::get<std::string>(request.prompt));
+    if (fields.flag("return_documents").value_or(true))
+      documents.push_back(std::get<std::string>(request.prompt));
   }
   return std::make_unique<RerankAnswer>(std::move(api_request), served, std::move(documents), top_n);
 }

@@ -34,7 +34,8 @@ void Decoder::add(const Spec& spec) {
     factories_.emplace_back(std::bind_front(decode_metaspace, Metaspace(spec)));
   } else if (type == "WordPiece") {
     require_tokens();
-    factories_.emplace_back(std::bind_front(decode_word_piece, spec["prefix"].text(), spec["cleanup"].flag(true)));
+    factories_.emplace_back(
+        std::bind_front(decode_word_piece, spec["prefix"].text(), spec["cleanup"].flag(true)));
   } else if (type == "Replace") {
     const Spec literal = spec["pattern"]["String"];
     if (!literal || !is_one_character(literal.text())) require_tokens();

@@ -84,40 +84,43 @@ Piece lowercase(Piece piece, std::string& out) {
 
 // BERT treats each of these ideographs as a word. The ranges are those of `tokenizers`.
 bool is_cjk_ideograph(char32_t code) {
-  constexpr std::pair<char32_t, char32_t> kRanges[] = {{0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},
-                                                       {0x20000, 0x2A6DF}, {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF},
-                                                       {0x2F800, 0x2FA1F}};
-  return std::ranges::any_of(kRanges, [&](auto range) { return code >= range.first && code <= range.second; });
+  constexpr std::pair<char32_t, char32_t> kRanges[] = {
+      {0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},  {0x20000, 0x2A6DF},
+      {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF}, {0x2F800, 0x2FA1F}};
+  return std::ranges::any_of(kRanges,
+                             [&](auto range) { return code >= range.first && code <= range.second; });
 }
 
 bool is_dropped_by_bert(char32_t code) {
   if (code == '\t' || code == '\n' || code == '\r') return false;
   const utf8proc_category_t kind = utf8proc_category(static_cast<utf8proc_int32_t>(code));
-  return code == 0xFFFD || kind == UTF8PROC_CATEGORY_CC || kind == UTF8PROC_CATEGORY_CF || kind == UTF8PROC_CATEGORY_CO;
+  return code == 0xFFFD || kind == UTF8PROC_CATEGORY_CC || kind == UTF8PROC_CATEGORY_CF ||
+         kind == UTF8PROC_CATEGORY_CO;
 }
 
 Normalizer::Step bert(const Spec& spec) {
   const bool lowers = spec["lowercase"].flag(true);
-  return [lowers, cleans = spec["clean_text"].flag(true), splits_cjk = spec["handle_chinese_chars"].flag(true),
-          strips_accents = spec["strip_accents"].flag(lowers)](Piece piece, std::string& out) -> Piece {
-    std::string text;
-    for (const char32_t code : decode_utf8(piece.text)) {
-      if (cleans && is_dropped_by_bert(code)) {
-        piece.starts_input &= !text.empty();
-        continue;
-      }
-      const bool stands_alone = splits_cjk && is_cjk_ideograph(code);
-      if (stands_alone) text += ' ';
-      append_utf8(text, cleans && is_space(code) ? U' ' : code);
-      if (stands_alone) text += ' ';
-    }
-    for (const auto code : strips_accents ? decompose(std::exchange(text, {}), false) : Codes()) {
-      if (utf8proc_category(code) != UTF8PROC_CATEGORY_MN) append_utf8(text, code);
-      piece.starts_input &= !text.empty();
-    }
-    if (lowers) return lowercase({text, piece.starts_input}, out);
-    return {out = std::move(text), piece.starts_input};
-  };
+  return
+      [lowers, cleans = spec["clean_text"].flag(true), splits_cjk = spec["handle_chinese_chars"].flag(true),
+       strips_accents = spec["strip_accents"].flag(lowers)](Piece piece, std::string& out) -> Piece {
+        std::string text;
+        for (const char32_t code : decode_utf8(piece.text)) {
+          if (cleans && is_dropped_by_bert(code)) {
+            piece.starts_input &= !text.empty();
+            continue;
+          }
+          const bool stands_alone = splits_cjk && is_cjk_ideograph(code);
+          if (stands_alone) text += ' ';
+          append_utf8(text, cleans && is_space(code) ? U' ' : code);
+          if (stands_alone) text += ' ';
+        }
+        for (const auto code : strips_accents ? decompose(std::exchange(text, {}), false) : Codes()) {
+          if (utf8proc_category(code) != UTF8PROC_CATEGORY_MN) append_utf8(text, code);
+          piece.starts_input &= !text.empty();
+        }
+        if (lowers) return lowercase({text, piece.starts_input}, out);
+        return {out = std::move(text), piece.starts_input};
+      };
 }
 
 Normalizer::Step prepend(const Spec& spec) {
@@ -161,7 +164,8 @@ Normalizer::Step make_step(const Spec& spec) {
   if (type == "Prepend") return prepend(spec);
   if (type == "Replace") return replace(spec);
   if (type == "Strip") return strip(spec);
-  spec["type"].refuse("supported are NFC, NFD, NFKC, NFKD, Lowercase, BertNormalizer, Prepend, Replace, Strip and Sequence");
+  spec["type"].refuse(
+      "supported are NFC, NFD, NFKC, NFKD, Lowercase, BertNormalizer, Prepend, Replace, Strip and Sequence");
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ TemplateTokens read_templates(const Spec& spec, int vocabulary_size) {
   const std::vector<Token>& before = single.tokens[0];
   const std::vector<Token>& after = single.tokens[1];
   const Template pair = read_template(spec, "pair", vocabulary_size);
-  if (pair.sequences != "AB" || pair.tokens.size() != 3 || pair.tokens[0] != before || pair.tokens[2] != after)
+  if (pair.sequences != "AB" || pair.tokens.size() != 3 || pair.tokens[0] != before ||
+      pair.tokens[2] != after)
     return {before, after};
   return {before, after, true, pair.tokens[1], pair.last_type};
 }

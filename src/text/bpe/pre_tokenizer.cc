@@ -79,7 +79,8 @@ void PreTokenizer::add(const Spec& spec) {
     steps_.push_back(split_on(Pattern::character_class(is_space), Behavior::kRemoved));
     steps_.push_back(split_on(Pattern::character_class(is_punctuation), Behavior::kIsolated));
   } else {
-    spec["type"].refuse("supported are ByteLevel, Metaspace, Split, Digits, Punctuation, BertPreTokenizer and Sequence");
+    spec["type"].refuse(
+        "supported are ByteLevel, Metaspace, Split, Digits, Punctuation, BertPreTokenizer and Sequence");
   }
 }
 

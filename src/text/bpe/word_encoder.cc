@@ -8,11 +8,13 @@ namespace {
 
 // Old files have no "type", and are told by their fields.
 bool names_word_piece(const Spec& model) {
-  return model["type"] ? model["type"].text() == "WordPiece" : static_cast<bool>(model["max_input_chars_per_word"]);
+  return model["type"] ? model["type"].text() == "WordPiece"
+                       : static_cast<bool>(model["max_input_chars_per_word"]);
 }
 
 void check_bpe(const Spec& model) {
-  if (model["type"] && model["type"].text() != "BPE") model["type"].refuse("only BPE and WordPiece are supported");
+  if (model["type"] && model["type"].text() != "BPE")
+    model["type"].refuse("only BPE and WordPiece are supported");
   if (!model["merges"] || !model["merges"].items().empty()) {
     model["merges"].refuse("only BPE, which has a list of merges, and WordPiece are supported");
   }

@@ -18,7 +18,8 @@ WordPiece::WordPiece(const Spec& model, const Vocabulary& vocabulary)
     model["max_input_chars_per_word"].refuse("the most is " + std::to_string(kLongestWord));
 }
 
-void WordPiece::encode(const Vocabulary& vocabulary, std::string_view word, std::vector<Token>& tokens) const {
+void WordPiece::encode(const Vocabulary& vocabulary, std::string_view word,
+                       std::vector<Token>& tokens) const {
   if (word.size() - std::ranges::count_if(word, is_continuation_byte) > max_characters_)
     return tokens.push_back(unknown_);
   const std::size_t first = tokens.size();

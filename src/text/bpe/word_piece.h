@@ -9,8 +9,8 @@
 
 namespace forerun::bpe {
 
-// BERT's WordPiece: a word is cut into the longest tokens that fit, from its start. A word that cannot be cut,
-// or that is too long, becomes one unknown token.
+// BERT's WordPiece: a word is cut into the longest tokens that fit, from its start. A word that cannot be
+// cut, or that is too long, becomes one unknown token.
 class WordPiece {
  public:
   WordPiece(const Spec& model, const Vocabulary& vocabulary);

@@ -29,7 +29,9 @@ def test_embed(forerun, tmp_path, device):
 
 def test_rerank(forerun, tmp_path, device):
     llm = LLM(save_decoder(tmp_path), task="rerank", device=device)
-    expected = rerank(forerun, tmp_path, "abc", TEXTS, "--task", "rerank", "--device", device, instruction="d")
+    expected = rerank(
+        forerun, tmp_path, "abc", TEXTS, "--task", "rerank", "--device", device, instruction="d"
+    )
     assert torch.equal(torch.tensor(llm.rerank("abc", TEXTS, instruction="d")), expected)
 
 
