@@ -39,7 +39,9 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     texts = make_texts(2000)
     llm = LLM(options.model, device=options.device, threads=options.threads)
-    peer = importlib.import_module("sentence_transformers").SentenceTransformer(options.model, device=options.device)
+    peer = importlib.import_module("sentence_transformers").SentenceTransformer(
+        options.model, device=options.device
+    )
     sides: dict[str, Callable[[], object]] = {
         "Forerun": partial(llm.embed, texts, truncate_prompt_tokens=-1, use_tqdm=False),
         **{f"batches of {size}": partial(peer.encode, texts, batch_size=size) for size in (16, 32, 128)},

@@ -9,18 +9,6 @@
 namespace forerun {
 
 HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
-// The exact GELU, x (1 + erf(x / sqrt 2)) / 2. Formula 7.1.28 of Abramowitz and Stegun gives erf within 3e-7,
-// as 1 - p^-16 for a polynomial p. Unlike erff(), it can be vectorised.
-HOST_DEVICE inline float gelu(float x) {
-  const float size = fabsf(x);
-  const float z = size * 0.70710678F;
-  float p = z * (z * (z * 0.0000430638F + 0.0002765672F) + 0.0001520143F) + 0.0092705272F;
-  p = z * (z * (z * p + 0.0422820123F) + 0.0705230784F) + 1;
-  p *= p;
-  p *= p;
-  p *= p;
-  return 0.5F * (x + size - size / (p * p));
-}
 HOST_DEVICE inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // 1 / sqrt(mean((values - mean)^2) + epsilon): the factor of an RMSNorm, or with a mean of a LayerNorm.

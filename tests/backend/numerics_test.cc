@@ -5,18 +5,10 @@
 
 #include "base/bf16.h"
 #include "base/random.h"
-#include "ops/row_math.h"
 #include "ops/speculate/sample.h"
 
 namespace forerun {
 namespace {
-
-TEST(Gelu, FollowsTheErrorFunctionAtEverySize) {
-  for (int step = -2000; step <= 2000; ++step) {
-    const float x = std::sinh(static_cast<float>(step) / 100);  // up to 2e8
-    EXPECT_NEAR(gelu(x), 0.5 * x * (1 + std::erf(x / std::sqrt(2.0))), 2e-6 * std::abs(x)) << x;
-  }
-}
 
 TEST(GumbelNoise, IsFiniteAndBoundedForExtremeWords) {
   std::vector<std::uint32_t> words{0, ~0U, ~0U - 1, ~0U - 127, ~0U - 128, ~0U - 255};

@@ -105,6 +105,24 @@ class CpuBackend final : public HostBackend {
     });
   }
 
+  void run(const LayerNormOp& op) {
+    pool_.split(op.values.rows, [&](int begin, int end) {
+      for (int row = begin; row < end; ++row)
+        kernels_.layer_norm(op.values.row<float>(row), op.norm.scale, op.norm.shift, op.norm.epsilon,
+                            op.values.cols);
+    });
+  }
+
+  // An encoder's GELU has a kernel, since erff() is not vectorised.
+  void run(const ActivationOp& op) {
+    if (op.function != ActivationOp::Function::kGelu || op.gain != 1 || op.out.type != traits().activations)
+      return run<ActivationOp>(op);
+    pool_.split(op.out.rows, [&](int begin, int end) {
+      for (int row = begin; row < end; ++row)
+        kernels_.gelu(op.in.row<float>(row), op.out.cols, element(op.out, row, 0));
+    });
+  }
+
   // The norm kernel copies when it has no scale.
   void run(const CopyRowsOp& op) { run(RmsNormOp{op.in, {}, op.out, op.rows}); }
 

@@ -35,24 +35,13 @@ struct ActivationOp {
   int items() const { return Piece::count(out); }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
-    const Piece piece(out, item);
-    if (function == Function::kGelu) return apply(team, piece, [](float x) { return gelu(x); });
-    if (function == Function::kSilu) return apply(team, piece, [](float x) { return x * sigmoid(x); });
-    apply(team, piece, [](float x) { return x * greater(x, 0.0F); });
-  }
-
-  // Each loop has one function and one type, so that a CPU's compiler can vectorise it.
-  HOST_DEVICE void apply(auto& team, Piece piece, auto of) const {
-    const float* from = in.row<float>(piece.row);
-    const float factor = gain;
-    if (out.type == DType::kF32) {
-      auto* to = out.row<float>(piece.row);
-      for (int col = piece.first + team.rank(); col < piece.end; col += team.size())
-        to[col] = of(factor * from[col]);
-    } else {
-      auto* to = out.row<Bf16>(piece.row);
-      for (int col = piece.first + team.rank(); col < piece.end; col += team.size())
-        to[col] = to_bf16(of(factor * from[col]));
+    const auto [row, first, end] = Piece(out, item);
+    for (int col = first + team.rank(); col < end; col += team.size()) {
+      const float x = gain * in.row<float>(row)[col];
+      const float factor = function == Function::kSilu   ? sigmoid(x)
+                           : function == Function::kGelu ? 0.5F * (1 + erff(x * 0.70710678F))
+                                                         : fmaxf(x, 0);
+      store(out, row, col, x * factor);
     }
   }
 };

@@ -113,7 +113,8 @@ class Attention : Simd<Isa> {
       const int last = (S::min(keys_.end, reach.in_place_end) - 1) / kBlockKeys;
       int blocks[kProductLines];
       for (int i = 0; i < kProductLines; ++i) blocks[i] = task_.blocks[S::min(key / kBlockKeys + i, last)];
-      score(tile, blocks, scores_[0] + (key - keys_.begin));
+      score(tile, blocks, S::min(last + 1 - key / kBlockKeys, kProductLines),
+            scores_[0] + (key - keys_.begin));
     }
     if (reach.shared.end < keys_.end) for_each_row(tile, [&](Range row) { score_moved_keys(row); });
     for (int q = tile.begin; q < tile.end; ++q) update_top(q);
@@ -123,7 +124,7 @@ class Attention : Simd<Isa> {
     if (end < keys_.end) for_each_row(tile, [&](Range row) { mix_gathered(row, {end, keys_.end}); });
   }
 
-  void score(Range queries, const int (&blocks)[kProductLines], float* out) const {
+  void score(Range queries, const int (&blocks)[kProductLines], int count, float* out) const {
     const char* values = task_.keys + task_.tile_bytes;
     typename Product::Operands op{.queries = queries.end - queries.begin,
                                   .factors = factors_of(queries.begin),
@@ -134,11 +135,12 @@ class Attention : Simd<Isa> {
                                   .tile_steps = task_.stride / 2,
                                   .step_bytes = kLineBytes,
                                   .sums = out,
-                                  .sum_stride = kScoreStride};
+                                  .sum_stride = kScoreStride,
+                                  .lines = count};
     for (int i = 0; i < kProductLines; ++i) op.offsets[i] = blocks[i] * task_.block_bytes;
     Product::multiply(op);
     for (int q = 0; InBytes && q < op.queries; ++q, out += kScoreStride) {
-      for (int key = 0; key < kProductLines * kBlockKeys; key += S::kLanes) {
+      for (int key = 0; key < count * kBlockKeys; key += S::kLanes) {
         const float* scales = scales_of(keys_of(blocks[key / kBlockKeys])) + key % kBlockKeys;
         S::store(out + key, S::floats(out + key) * S::floats(scales));
       }
@@ -153,7 +155,7 @@ class Attention : Simd<Isa> {
     for (int key = S::max(keys_.begin, in_place_ends_[row.begin]); key < end_of(query); ++key) {
       const int cell = cell_of(query, key);
       if (const int block = cell / kBlockKeys; block != scored)
-        score(row, {scored = block, block, block, block}, block_scores[0]);
+        score(row, {scored = block, block, block, block}, 1, block_scores[0]);
       for (int q = row.begin; q < row.end; ++q)
         scores_[q - first_query_][key - keys_.begin] = block_scores[q - row.begin][cell % kBlockKeys];
     }
@@ -253,6 +255,7 @@ class Attention : Simd<Isa> {
     for (int line = 0; line < lines; line += kProductLines) {
       for (int i = 0; i < kProductLines; ++i) op.offsets[i] = S::min(line + i, lines - 1) * kLineBytes;
       op.sums = sums_of(queries.begin) + line * kLinePairs;
+      op.lines = S::min(lines - line, kProductLines);
       Product::multiply(op);
     }
   }

@@ -3,6 +3,7 @@
 #include "backend/cpu/simd/attention.h"
 #include "backend/cpu/simd/ceilings.h"
 #include "backend/cpu/simd/delta_rule.h"
+#include "backend/cpu/simd/encoder.h"
 #include "backend/cpu/simd/matmul.h"
 #include "backend/cpu/simd/mla_attention.h"
 #include "backend/cpu/simd/reductions.h"
@@ -33,6 +34,8 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .convolve = DeltaRule<Isa>::convolve,
           .delta_chunk = DeltaRule<Isa>::run_chunk,
           .rms_norm = Reductions<Isa>::rms_norm,
+          .layer_norm = EncoderRows<Isa>::layer_norm,
+          .gelu = EncoderRows<Isa>::gelu,
           .summarize = Reductions<Isa>::summarize,
           .read = Ceiling<Isa>::read,
           .multiply = [](int steps) { return Ceiling<Isa>::multiply(steps); }};

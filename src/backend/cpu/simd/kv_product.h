@@ -34,6 +34,7 @@ class KvProduct : Simd<Isa> {
     float* sums;
     int sum_stride;
     bool adds;  // false to overwrite the sums
+    int lines;  // the results of later lines are not needed
   };
 
   template <int Queries = kQueries>
@@ -44,7 +45,7 @@ class KvProduct : Simd<Isa> {
     constexpr int kFitting = kSums / (Queries * kLineVectors);
     constexpr int kLines = kFitting >= kProductLines ? kProductLines : kFitting >= 2 ? 2 : 1;
 #pragma GCC unroll 1
-    for (int line = 0; line < kProductLines; line += kLines) multiply_lines<Queries, kLines>(op, line);
+    for (int line = 0; line < op.lines; line += kLines) multiply_lines<Queries, kLines>(op, line);
   }
 
  private:
