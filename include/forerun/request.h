@@ -56,7 +56,7 @@ struct Grammar {
 // A static draft tree, as TensorRT-LLM's eagle_choices: each node is the path of top-k ranks leading to it.
 using TreeChoices = std::vector<std::vector<int>>;
 
-// What a request to an embedding model or a reranker has beside its prompt, which is a text or token ids.
+// The options of an embedding or reranking request. Its prompt must be a text or token ids.
 struct PoolingParams {
   std::optional<std::string> query;  // a reranker scores the prompt as a document for this query
   std::string instruction;           // for a reranker that takes one; empty for its default

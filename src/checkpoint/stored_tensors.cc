@@ -19,7 +19,7 @@ class StoredTensors final : public Tensors {
       : files_{folder.string(), Checkpoint(folder, /*or_torch_archive=*/role == Role::kDrafter),
                std::move(prefix)},
         role_(role),
-        notify_(role == Role::kTarget ? each_once(notify) : [](const std::string&) {}) {
+        notify_(role != Role::kDrafter ? each_once(notify) : [](const std::string&) {}) {
     role == Role::kPooling ? use_pooling_names(files_.checkpoint) : use_canonical_names(files_.checkpoint);
     check_modelopt_file(folder);
     if (!is_present(folder / kModelSlimFile)) return;
@@ -98,7 +98,8 @@ class StoredTensors final : public Tensors {
       if (is_dummy_bias(name)) continue;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
       if (!covers(files_.prefix) || std::ranges::any_of(ignored_, covers)) continue;
-      if (role_ == Role::kDrafter || name.starts_with("model.layers.")) {
+      if (role_ == Role::kDrafter || name.starts_with("model.layers.") ||
+          name.starts_with("encoder.layer.")) {
         fail("{}: the weights have {}, for which config.json has no place; they belong to different models",
              files_.folder, name);
       }

@@ -116,7 +116,12 @@ void EngineLoop::start_waiting() {
   }
   lock.unlock();
   const bool is_fair = policy_ == Policy::kFairShare;
-  while (!waiting.empty() && (!is_fair || engine_.unfinished() < backlog())) {
+  // A pooling model needs only its next batch. Counting texts would queue minutes of work if they are long.
+  const auto has_room = [&] {
+    return engine_.info().task == Task::kGenerate ? engine_.unfinished() < backlog()
+                                                  : engine_.load().waiting == 0;
+  };
+  while (!waiting.empty() && (!is_fair || has_room())) {
     const auto next =
         is_fair ? std::ranges::min_element(waiting, {}, &Submission::in_engine) : waiting.begin();
     Submission& submission = **next;

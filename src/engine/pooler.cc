@@ -36,7 +36,7 @@ EngineParts::Prepared Pooler::prepare(const Request& request, const std::stop_to
   check_range("dimensions", params.dimensions, 1, head_.size());
   PoolingInput input = tokenizer_.encode(request.prompt, params, limits_.max_length);
   input.tokens.shrink_to_fit();  // after truncation
-  input.dimensions = params.dimensions.value_or(head_.size());
+  input.dimensions = params.dimensions.value_or(std::min(head_.size(), spec_.dimensions));
   return std::make_shared<const PoolingInput>(std::move(input));
 }
 
@@ -57,6 +57,11 @@ std::vector<Update> Pooler::step() {
     updates.push_back({.id = id, .completion = std::move(completion)});
   }
   return updates;
+}
+
+EngineLoad Pooler::load() const {
+  const int running = runner_.in_next_batch();
+  return {.running = running, .waiting = unfinished() - running, .blocks = limits_.blocks()};
 }
 
 void Pooler::update_weights(std::vector<NamedTensor> /*tensors*/, WeightsOf /*owner*/) {

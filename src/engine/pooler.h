@@ -20,7 +20,7 @@ class Pooler final : public EngineParts {
   void cancel(RequestId id) override { runner_.cancel(id); }
   int unfinished() const override { return runner_.unfinished(); }
   std::vector<Update> step() override;
-  EngineLoad load() const override { return {.waiting = unfinished(), .blocks = limits_.blocks()}; }
+  EngineLoad load() const override;
   void update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) override;
 
  private:

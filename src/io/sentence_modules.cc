@@ -25,7 +25,13 @@ std::vector<SentenceModule> read_sentence_modules(const std::filesystem::path& m
 
 std::vector<std::string> files_of_sentence_modules(const std::filesystem::path& model) {
   std::vector<std::string> names{kSentenceConfigFile, kSentenceModelFile};
-  for (const auto& [type, folder] : read_sentence_modules(model)) {
+  std::vector<SentenceModule> modules;
+  try {
+    modules = read_sentence_modules(model);
+  } catch (const Error&) {
+    return names;  // loading reports the fault, if it needs the modules
+  }
+  for (const auto& [type, folder] : modules) {
     if (folder.empty() || type == "Normalize") continue;
     names.push_back(folder + "/config.json");
     if (type == "Dense") names.push_back(folder + "/model.safetensors");

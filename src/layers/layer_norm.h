@@ -16,10 +16,11 @@ class LayerNorm {
   LayerNorm(const LayerNorm&) = delete;
   LayerNorm& operator=(const LayerNorm&) = delete;
 
-  // Norms `residual` in place, and returns a copy that can go into a matmul.
+  // Norms `residual` in place, and returns it in the type that a matmul reads.
   Matrix operator()(const Forward& f, Matrix residual) const {
     const Matrix normed = f[normed_].first(residual.rows);
     f.enqueue(LayerNormOp{residual, norm_});
+    if (normed.type == residual.type) return residual;
     f.enqueue(CopyRowsOp{residual, normed});
     return normed;
   }

@@ -47,8 +47,8 @@ Task choose_task(const std::string& asked, const Fields& config, const std::vect
   const Task own =
       has("LogitScore") || (is_bert && architecture_of(config).ends_with("ForSequenceClassification"))
           ? Task::kRerank
-      : has("Pooling") || is_bert ? Task::kEmbed
-                                  : Task::kGenerate;
+      : has("Pooling") || is_bert || config.find("pooling_type") != nullptr ? Task::kEmbed
+                                                                            : Task::kGenerate;
   if (asked == "auto") return own;
   const Task task = asked == "embed" ? Task::kEmbed : asked == "rerank" ? Task::kRerank : Task::kGenerate;
   if (task != own && (is_bert || (own != Task::kGenerate && task != Task::kGenerate)))
@@ -173,7 +173,6 @@ void read_text_settings(const ModelFiles& files, const Fields& config, PoolingSp
                            ? own->count("max_seq_length")
                            : tokenizer->positive("model_max_length", spec.positions);
   spec.max_length = static_cast<int>(std::clamp<double>(limit, 1, spec.positions));
-  spec.lowers_case = own->flag("do_lower_case").value_or(false);
   if (const std::optional<Fields> message = own->object("modality_config").value_or(*own).object("message")) {
     const auto variables = own->object("processing_kwargs").value_or(*own).object("chat_template");
     spec.messages = {message->text("format") == "structured",
@@ -183,11 +182,26 @@ void read_text_settings(const ModelFiles& files, const Fields& config, PoolingSp
   const JsonFile model(files, kSentenceModelFile, JsonFile::kOptional);
   if (const std::optional<std::string> name = model->text("default_prompt_name"))
     spec.default_prompt = model->object("prompts").value_or(*model).required_text(*name);
+  if (model->find("truncate_dim") != nullptr) spec.dimensions = model->count("truncate_dim");
+  if (const std::string type = model->text("model_type").value_or("SentenceTransformer");
+      spec.task == Task::kEmbed && type != "SentenceTransformer")
+    model->refuse("model_type", "SentenceTransformer in a model that pools");
+  // A language model's score is always the probability of "yes" against "no", as in vLLM.
+  if (spec.scores_by_tokens()) return;
   const Fields saved = config.object("sentence_transformers").value_or(config);
   for (const auto& activation :
        {read_activation(config, "sbert_ce_default_activation_function"),
         read_activation(saved, "activation_fn"), read_activation(*model, "activation_fn")})
     spec.score_activation = activation.value_or(spec.score_activation);
+}
+
+// A GGUF file has only this key. llama.cpp normalises every embedding, so Forerun does too.
+void read_gguf_pooling(const Fields& config, PoolingSpec& spec) {
+  constexpr Pooling kTypes[] = {Pooling::kMean, Pooling::kFirst, Pooling::kLast};
+  const int type = config.count("pooling_type");
+  if (type > std::ssize(kTypes)) config.refuse("pooling_type", "1, 2 or 3; a reranker needs safetensors");
+  spec.pooling = kTypes[type - 1];
+  spec.normalizes = true;
 }
 
 void check_options_for(Task task, const EngineOptions& options) {
@@ -219,9 +233,12 @@ std::optional<PoolingSpec> read_pooling_spec(const EngineOptions& options, const
   read_text_settings(files, *config, spec);
   read_modules(files, modules, spec);
   check_max_model_len(options, spec.positions);
-  if (modules.empty() && spec.task == Task::kEmbed)
+  if (modules.empty() && config->find("pooling_type") != nullptr) {
+    read_gguf_pooling(*config, spec);
+  } else if (modules.empty() && spec.task == Task::kEmbed) {
     notify(fmt::format("the model has no {}, so an embedding is {}, and is not normalised", kModulesFile,
                        is_bert ? "the mean of the tokens' states" : "the last token's state"));
+  }
   return spec;
 }
 

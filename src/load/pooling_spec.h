@@ -1,5 +1,6 @@
 #pragma once
 
+#include <climits>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -47,12 +48,12 @@ struct PoolingSpec {
   Pooling pooling = Pooling::kMean;
   std::vector<DenseSpec> dense;
   bool normalizes = false;
+  int dimensions = INT_MAX;  // by default, an embedding is cut to this many values
 
   // For a reranker. If it is a language model and `answer` is unset, the tokens are "yes" and "no".
   std::optional<AnswerTokens> answer;
   DenseSpec::Activation score_activation = DenseSpec::Activation::kSigmoid;
 
-  bool lowers_case = false;
   std::string default_prompt;             // goes before each text, or into a system message
   std::optional<MessageFormat> messages;  // set if the input goes through the chat template
 

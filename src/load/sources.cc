@@ -80,7 +80,10 @@ void Sources::check_before_download() {
   const Notify quiet = [](const std::string&) {};
   EngineOptions local = options_;
   if (model_) local.model = model_->configs();
-  if (model_ && read_pooling_spec(local, quiet)) return;
+  if (const std::optional<PoolingSpec> pooling = model_ ? read_pooling_spec(local, quiet) : std::nullopt) {
+    const ModelText text(std::filesystem::path(local.model), pooling->vocabulary, quiet);
+    return;
+  }
   const DecoderSpec spec = needs_.shape ? *needs_.shape : open_model_folder(local.model).spec;
   const DecoderConfig& config = spec.config;
   check_max_model_len(options_, config.max_length);

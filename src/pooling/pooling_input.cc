@@ -1,12 +1,9 @@
 #include "pooling/pooling_input.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
-#include "text/utf8.h"
 
 namespace forerun {
 namespace {
@@ -41,6 +38,9 @@ PoolingTokenizer::PoolingTokenizer(const PoolingSpec& spec, const ModelText& tex
   if (spec.is_encoder()) {
     if (!tokenizer.template_tokens().has_pairs)
       fail("the tokenizer has no template for a pair of texts; fetch the reranker's tokenizer.json again");
+    if (const int type = tokenizer.template_tokens().second_type;
+        type >= std::min(std::get<BertConfig>(spec.body).token_types, 2))
+      fail("the tokenizer gives a document the token type {}, which the model lacks; fetch both again", type);
     return;
   }
   answer_ =
@@ -69,7 +69,8 @@ void PoolingTokenizer::read_frames(const ModelFiles& files, const std::optional<
   try {
     instructed_frame_ = PromptFrame::of(*own, roles, format.has_parts, variables);
   } catch (const Error&) {
-    if (!default_instruction_.empty()) throw;  // else the template only refuses what need not be used
+    // A template may refuse system messages. That matters only if there is a default instruction.
+    if (!default_instruction_.empty()) throw;
   }
 }
 
@@ -84,8 +85,7 @@ PoolingInput PoolingTokenizer::encode(const decltype(Request::prompt)& prompt, c
   if (text != nullptr) {
     input = encode_text(*text, params, limit);
   } else if (ids != nullptr && !params.query) {
-    input.tokens = *ids;
-    input.tokens.resize(limit.keep(ids->size(), 0));
+    input.tokens = truncate_ids(*ids, limit);
   } else {
     fail("the input must be a text{}", params.query ? "" : " or token ids");
   }
@@ -94,11 +94,14 @@ PoolingInput PoolingTokenizer::encode(const decltype(Request::prompt)& prompt, c
   return input;
 }
 
-std::string PoolingTokenizer::in_case(const std::string& text) const {
-  if (!spec_.lowers_case || !is_valid_utf8(text)) return text;
-  std::string lower;
-  for (const char32_t code : decode_utf8(text)) append_utf8(lower, utf8proc_tolower(static_cast<int>(code)));
-  return lower;
+// If the ids end as the tokenizer ends a text, truncation keeps that end.
+std::vector<Token> PoolingTokenizer::truncate_ids(std::vector<Token> ids, const TokenLimit& limit) const {
+  const std::optional<Tokenizer>& tokenizer = text_.tokenizer();
+  std::vector<Token> end = tokenizer ? tokenizer->template_tokens().after : std::vector<Token>();
+  if (ids.size() < end.size() || !std::equal(end.rbegin(), end.rend(), ids.rbegin())) end.clear();
+  ids.resize(limit.keep(ids.size() - end.size(), end.size()));
+  append(ids, end);
+  return ids;
 }
 
 PoolingInput PoolingTokenizer::encode_text(const std::string& text, const PoolingParams& params,
@@ -118,7 +121,7 @@ PoolingInput PoolingTokenizer::encode_text(const std::string& text, const Poolin
 std::vector<Token> PoolingTokenizer::encode_single(const std::string& text, const TokenLimit& limit) const {
   const Tokenizer& tokenizer = text_.need_tokenizer();
   const TemplateTokens& around = tokenizer.template_tokens();
-  std::vector<Token> tokens = tokenizer.encode(in_case(text), false);
+  std::vector<Token> tokens = tokenizer.encode(text, false);
   tokens.resize(limit.keep(tokens.size(), around.before.size() + around.after.size()));
   tokens.insert(tokens.begin(), around.before.begin(), around.before.end());
   append(tokens, around.after);
@@ -131,7 +134,7 @@ PoolingInput PoolingTokenizer::encode_pair(const std::string& query, const std::
   const Tokenizer& tokenizer = text_.need_tokenizer();
   const auto encode = [&](const std::string& text) {
     PromptText own;
-    append_as_text(own, in_case(text));
+    append_as_text(own, text);
     return tokenizer.encode(own.text, false, own.plain_offsets);
   };
   const TemplateTokens& around = tokenizer.template_tokens();

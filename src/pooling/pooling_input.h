@@ -30,7 +30,7 @@ class PoolingTokenizer {
 
  private:
   void read_frames(const ModelFiles& files, const std::optional<std::string>& chat_template);
-  std::string in_case(const std::string& text) const;
+  std::vector<Token> truncate_ids(std::vector<Token> ids, const TokenLimit& limit) const;
   PoolingInput encode_text(const std::string& text, const PoolingParams& params,
                            const TokenLimit& limit) const;
   std::vector<Token> encode_single(const std::string& text, const TokenLimit& limit) const;
@@ -41,7 +41,7 @@ class PoolingTokenizer {
   const ModelText& text_;
   std::optional<AnswerTokens> answer_;
   std::string default_instruction_;
-  // Both are unset if only the tokenizer's own tokens go around a text.
+  // Both are unset if the model has no prompt, only special tokens such as [CLS].
   std::optional<PromptFrame> plain_frame_;
   std::optional<PromptFrame> instructed_frame_;  // its first text is an instruction
 };

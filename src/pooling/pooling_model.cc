@@ -24,7 +24,7 @@ PoolingModel::PoolingModel(Backend& backend, const PoolingSpec& spec, Tensors& t
     return;
   }
   DecoderSpec decoder = std::get<DecoderSpec>(spec.body);
-  decoder.config.tied_head = true;  // the embedding stands in for the head, which never runs
+  decoder.config.tied_head = true;  // the head never runs, and tying it avoids loading it
   own.frees_windows = false;
   WithoutHead view(tensors);
   decoder_.emplace(backend, std::move(decoder), view, notify, own);

@@ -72,7 +72,7 @@ std::vector<SequenceRows> PoolingRunner::plan() const {
                     .rows = std::min(length - text.done, limits_.rows),
                     .first_row = rows,
                     .is_prefill = true});
-    rows += length;  // the whole length, so that nothing joins a text in chunks
+    rows += length;  // counting the whole length keeps other texts out of a chunked text's batch
   }
   return runs;
 }
@@ -111,7 +111,7 @@ std::vector<PoolingRunner::Pooled> PoolingRunner::step() {
   causal.runs = whole.runs = causal.runs.first(pooled.rows);
   causal.rows = causal.rows.first(rows);
   whole.rows = whole.rows.first(rows);
-  causal.prefill_rows = rows;
+  causal.prefill_rows = rows;  // not in `whole`: a GPU's prefill kernel assumes that positions ascend
 
   model_.stack().enqueue(LayOutPromptsOp{buffers_.tokens, causal, whole});
   model_.forward(causal, whole, buffers_.token_types, buffers_.memory);

@@ -35,6 +35,7 @@ class PoolingRunner {
 
   std::size_t bytes() const { return arena_.bytes(); }
   int unfinished() const { return static_cast<int>(waiting_.size()); }
+  int in_next_batch() const { return static_cast<int>(plan().size()); }
   // Ids must ascend.
   void add(RequestId id, std::shared_ptr<const PoolingInput> input) { waiting_[id] = {std::move(input)}; }
   void cancel(RequestId id) { waiting_.erase(id); }

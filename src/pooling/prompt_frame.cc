@@ -55,7 +55,7 @@ std::vector<Token> PromptFrame::encode(const Tokenizer& tokenizer, const std::ve
   }
   prompt.text += end;
   std::vector<Token> tokens = encoded();
-  // Tokens may merge across the last text's edges, so the counts of the parts only bound the whole.
+  // Tokens may merge at the last text's edges, so the parts' counts may add up to more than the whole.
   const std::size_t after_last = std::min(tokenizer.encode(end, false).size(), tokens.size());
   const std::size_t fixed = std::min(before_last + after_last, tokens.size());
   const std::size_t dropped = tokens.size() - fixed - limit.keep(tokens.size() - fixed, fixed);

@@ -1,9 +1,11 @@
 #include "text/tokenizer.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/fail.h"
 #include "io/files.h"
+#include "io/sentence_modules.h"
 #include "text/bpe/characters.h"
 #include "text/bpe/pipeline.h"
 #include "text/bpe/tiktoken_file.h"
@@ -58,14 +60,17 @@ std::optional<Tokenizer> Tokenizer::load(const ModelFiles& files) {
   if (!name) return std::nullopt;
   if (*name == bpe::kTiktokenFile)
     return Tokenizer(std::make_shared<const bpe::Pipeline>(bpe::read_tiktoken_file(files)));
-  return Tokenizer(files.text(*name), files.source(*name));
+  // sentence-transformers has a setting of its own for lower case.
+  const bool lowers_case = files.has(kSentenceConfigFile) &&
+                           files.json(kSentenceConfigFile).value("do_lower_case", Json()) == true;
+  return Tokenizer(files.text(*name), files.source(*name), lowers_case);
 }
 
-Tokenizer::Tokenizer(std::string text, const std::string& source) {
+Tokenizer::Tokenizer(std::string text, const std::string& source, bool lowers_case) {
   try {
     bpe::TokenizerFile file = bpe::parse_tokenizer_file(text);
     std::string().swap(text);  // freed before the tables are built, which lowers the peak
-    pipeline_ = std::make_shared<const bpe::Pipeline>(std::move(file));
+    pipeline_ = std::make_shared<const bpe::Pipeline>(std::move(file), lowers_case);
   } catch (const Error& error) {
     fail("{}: {}", source, error.what());
   }

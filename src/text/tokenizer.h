@@ -62,7 +62,7 @@ class Tokenizer {
  private:
   friend class Detokenizer;
 
-  Tokenizer(std::string text, const std::string& source);
+  Tokenizer(std::string text, const std::string& source, bool lowers_case = false);
   explicit Tokenizer(std::shared_ptr<const bpe::Pipeline> pipeline) : pipeline_(std::move(pipeline)) {}
 
   std::optional<std::string_view> spelling(Token token) const;

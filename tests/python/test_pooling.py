@@ -7,10 +7,11 @@ import pytest
 import torch
 from command import few_sanitized
 from expert_models import edit_tensors
+from gguf_files import convert, write
 from hub_models import E5, MINILM, MS_MARCO
 from pooling_models import POSITIONS, count_tokens, save_bert, save_decoder, save_embedder, save_reranker
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from tiny_models import edit_json
+from tiny_models import edit_json, make_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertForSequenceClassification
 
 PROSE = "The naïve fox, 3.5 years old, didn't jump over 北京's lazy dog; it read about KV caches instead. "
@@ -112,14 +113,18 @@ def test_dimensions_cut_before_normalising_and_token_ids_are_taken_as_given(fore
     oracle = save_embedder(bert, tmp_path, "mean")
     whole = embed(forerun, tmp_path, TEXTS)
     cut = embed(forerun, tmp_path, oracle.tokenizer(TEXTS).input_ids, dimensions=7)
+    edit_json(tmp_path / "config_sentence_transformers.json", truncate_dim=7)
+    assert torch.equal(embed(forerun, tmp_path, TEXTS), cut)
     assert torch.allclose(cut, torch.nn.functional.normalize(whole[:, :7]), atol=1e-6)
 
 
 @pytest.mark.parametrize("base", ["bert", "decoder"])
 def test_truncation_keeps_the_start_and_the_special_tokens(forerun, request, tmp_path, base):
     oracle = save_embedder(request.getfixturevalue(base), tmp_path, "mean")
+    ids = oracle.tokenizer(TEXTS).input_ids
     oracle.max_seq_length = 12
-    assert_same_vectors(embed(forerun, tmp_path, TEXTS, truncate_prompt_tokens=12), oracle.encode(TEXTS))
+    for inputs in (TEXTS, ids):
+        assert_same_vectors(embed(forerun, tmp_path, inputs, truncate_prompt_tokens=12), oracle.encode(TEXTS))
 
 
 def test_a_bert_without_modules_and_with_the_first_names_is_pooled_by_the_mean(forerun, tmp_path):
@@ -132,13 +137,26 @@ def test_a_bert_without_modules_and_with_the_first_names_is_pooled_by_the_mean(f
     assert_same_vectors(embed(forerun, tmp_path, TEXTS), expected)
     notes = forerun("run", tmp_path, "--input", "-").stderr
     assert "has no modules.json" in notes and "unused" not in notes
+    edit_json(tmp_path / "config.json", num_hidden_layers=1)
+    assert "encoder.layer.1." in forerun.refusal("run", tmp_path, "--input", "-")
+
+
+def test_a_gguf_file_names_its_pooling(forerun, tmp_path):
+    model, prompt = make_model("qwen3"), [5, 9, 200, 7]
+    metadata, tensors = convert(model, lambda _: "BF16")
+    states = model.model(torch.tensor([prompt])).last_hidden_state.detach()
+    for kind, state in [(1, states.mean(1)), (3, states[:, -1])]:
+        path = write(tmp_path / f"{kind}.gguf", metadata | {"qwen3.pooling_type": kind}, tensors)
+        assert_same_vectors(embed(forerun, path, [prompt]), torch.nn.functional.normalize(state))
+    path = write(tmp_path / "rank.gguf", metadata | {"qwen3.pooling_type": 4}, tensors)
+    assert "a reranker needs safetensors" in forerun.refusal("run", path, "--input", "-")
 
 
 def test_do_lower_case(forerun, decoder, tmp_path):
     save_embedder(decoder, tmp_path, "mean")
-    cased = embed(forerun, tmp_path, ["Élan", "élan"])
+    cased = embed(forerun, tmp_path, ["Élan<end>", "élan<end>"])
     edit_json(tmp_path / "sentence_bert_config.json", do_lower_case=True)
-    assert not torch.equal(*cased) and torch.equal(embed(forerun, tmp_path, ["Élan"])[0], cased[1])
+    assert not torch.equal(*cased) and torch.equal(embed(forerun, tmp_path, ["Élan<end>"])[0], cased[1])
 
 
 def test_a_cross_encoder_cuts_the_longer_text_and_keeps_control_tokens_as_text(forerun, tmp_path, device):
@@ -149,10 +167,15 @@ def test_a_cross_encoder_cuts_the_longer_text_and_keeps_control_tokens_as_text(f
         assert torch.allclose(ours.logit(), expected.logit(), atol=0.02) and expected.logit().std() > 0.03
     spelt, spaced = rerank(forerun, tmp_path, "a", ["b [SEP] ü☃", "b [ sep ] ü☃"])
     assert spelt == spaced
+    edit_json(tmp_path / "config.json", type_vocab_size=1)
+    assert "token type 1" in forerun.refusal("run", tmp_path, "--input", "-")
 
 
 def test_a_language_model_reranks_through_its_template(forerun, decoder, tmp_path, device):
     oracle = save_reranker(decoder, tmp_path, **PROMPTED)
+    edit_json(
+        tmp_path / "config_sentence_transformers.json", activation_fn="torch.nn.Identity"
+    )  # is not used
     pairs = [("abc", each) for each in TEXTS]
     for instruction in (None, "be kind"):
         ours = rerank(forerun, tmp_path, "abc", TEXTS, "--device", device, instruction=instruction)
@@ -212,6 +235,7 @@ def test_a_bad_line_names_its_cause_and_harms_no_other(forerun, bert):
     [
         ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "cls, lasttoken, mean or max"),
         ("2_Dense/config.json", {"activation_function": "torch.nn.GELU"}, "Identity, Tanh or Sigmoid"),
+        ("config_sentence_transformers.json", {"model_type": "CrossEncoder"}, "model_type"),
         ("config.json", {"is_causal": False}, "is_causal"),
         ("config.json", {"auto_map": {"AutoModel": "own.Model"}}, "a model's own code"),
     ],

@@ -40,19 +40,19 @@ def test_embeddings(forerun, tmp_path, device):
         server.wait_for_rest()
 
 
-def test_a_client_that_hangs_up_cancels_its_texts(forerun, tmp_path):
+def test_a_long_request_holds_up_no_other_and_ends_when_its_client_hangs_up(forerun, tmp_path):
     with Server(forerun, save_bert(tmp_path), "--max-batch", 1) as server:
         connection = server.send("/v1/embeddings", {"input": ["a " * 198] * 2048})
-        server.wait_for(num_requests_waiting=1)
+        server.wait_for(num_requests_running=1)
+        assert len(server.post("/v1/embeddings", {"input": "a"})["data"]) == 1  # it overtakes them
         connection.close()
         assert server.wait_for_rest()["prompt_tokens_total"] < 2048 * 200
-        assert len(server.post("/v1/embeddings", {"input": "a"})["data"]) == 1
 
 
 def test_rerank(forerun, tmp_path):
     with Server(forerun, save_bert(tmp_path, BertForSequenceClassification)) as server:
         body = {"query": "abc", "documents": TEXTS}
-        answer = server.post("/v1/rerank", body)
+        answer = server.openai().post("/rerank", cast_to=object, body=body)
         results = answer["results"]
         scores = [each["relevance_score"] for each in results]
         assert scores == sorted(set(scores), reverse=True) and len(scores) == len(TEXTS)

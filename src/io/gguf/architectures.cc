@@ -98,6 +98,8 @@ Json config_of(const File& file) {
               {"tie_word_embeddings", file.find("output.weight") == nullptr},
               {"attention_bias", has_tensor_ending(file, ".attn_q.bias")},
               {"mlp_bias", has_tensor_ending(file, ".ffn_up.bias")}};
+  if (const int pooling = own.integer("pooling_type").value_or(0); pooling > 0)
+    config["pooling_type"] = pooling;
   // GGUF stores Llama 3's RoPE scaling as one divisor per frequency, not as its parameters.
   if (file.find(kRopeDivisors) != nullptr)
     config["rope_parameters"]["divisors"] = read_divisors(file, kRopeDivisors, width / 2);

@@ -31,7 +31,8 @@ class PoolingAnswer : public Answer {
   }
 
  protected:
-  virtual const char* start_list() = 0;  // returns the JSON before the list's colon
+  // Prepares the entries, and returns the last fields up to the list's key.
+  virtual const char* start_list() = 0;
   virtual int entries() const { return sequences(); }
   virtual std::string entry(int place) const = 0;
 

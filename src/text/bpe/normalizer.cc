@@ -170,7 +170,8 @@ Normalizer::Step make_step(const Spec& spec) {
 
 }  // namespace
 
-Normalizer::Normalizer(const Spec& spec) {
+Normalizer::Normalizer(const Spec& spec, bool lowers_case) {
+  if (lowers_case) steps_.emplace_back(lowercase);
   for (const Spec& step : spec.steps("normalizers")) steps_.push_back(make_step(step));
 }
 

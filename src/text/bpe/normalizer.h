@@ -15,7 +15,8 @@ class Normalizer {
   // May return a view into its input, or into `storage`, which starts empty.
   using Step = std::function<Piece(Piece, std::string& storage)>;
 
-  explicit Normalizer(const Spec& spec);
+  // `lowers_case` puts a Lowercase step first.
+  explicit Normalizer(const Spec& spec, bool lowers_case = false);
 
   // The result is a view into `piece` or into `storage`.
   Piece apply(Piece piece, std::string& storage) const;

@@ -15,9 +15,9 @@ namespace forerun::bpe {
 // The components of one tokenizer.json. Its "truncation" and "padding" are ignored: they only record the last
 // call before the file was saved, and `transformers` resets both on every call.
 struct Pipeline {
-  explicit Pipeline(TokenizerFile file)
+  explicit Pipeline(TokenizerFile file, bool lowers_case = false)
       : words(file),
-        normalizer(file.root()["normalizer"]),
+        normalizer(file.root()["normalizer"], lowers_case),
         added(file.root()["added_tokens"], words.vocabulary(), normalizer),
         pre_tokenizer(file.root()["pre_tokenizer"]),
         template_tokens(read_post_processor(file.root()["post_processor"], size())),

@@ -6,7 +6,7 @@
 namespace forerun::bpe {
 namespace {
 
-// Old files have no "type", and are told by their fields.
+// Old files have no "type". Only WordPiece has max_input_chars_per_word.
 bool names_word_piece(const Spec& model) {
   return model["type"] ? model["type"].text() == "WordPiece"
                        : static_cast<bool>(model["max_input_chars_per_word"]);

@@ -8,7 +8,8 @@
 namespace forerun::cpu {
 
 // The matmul for kCodes weights. Each group's codes are unpacked to bytes in the L1 cache, so that all
-// formats share the loops that multiply. For a few rows, Q4_0, Q4_K and Q6_K skip that detour.
+// formats share the loops that multiply. For a few rows, Q2_K skips that detour, and with a byte dot product
+// so do Q4_0, Q4_K and Q6_K.
 template <class Isa>
 class CodedMatmul : Simd<Isa> {
   using S = Simd<Isa>;
@@ -23,6 +24,8 @@ class CodedMatmul : Simd<Isa> {
 
  public:
   static void add(const MatmulTask& task, const Pair* panel, Floats (*sums)[kVectors]) {
+    if (task.rows <= kTileRows && task.codes.bits == 2 && task.codes.span == 16 && task.codes.zero < 0)
+      return add_groups<Form{16, false, !S::kHasByteDot, 2}>(task, panel, sums);
     if constexpr (!S::kHasByteDot) {
       if (task.codes.bits < 8 && task.codes.table == nullptr) return add_format<true>(task, panel, sums);
     } else if (const CodeWords& codes = task.codes; task.rows <= kTileRows && codes.table == nullptr) {
@@ -159,14 +162,15 @@ class CodedMatmul : Simd<Isa> {
   template <Form F, int Rows>
   [[gnu::always_inline]] static void add_16(const Unpacked& weights, const ByteGroup* in, int half, int input,
                                             Ints (&totals)[Rows][kTileVectors]) {
+    constexpr int kLowBits = F.packed_bits == 0 ? 8 : F.packed_bits == 2 ? 2 : 4;
     [[maybe_unused]] typename Isa::Shorts shorts[Rows] = {};
 #pragma GCC unroll 4
     for (int step = 0; step < 4; ++step) {
 #pragma GCC unroll 16
       for (int i = 0; i < Rows * kTileVectors; ++i) {
         const int row = i / kTileVectors;
-        const Words codes = codes_at<F.packed_bits == 0 ? 8 : 4, F.packed_bits % 4>(
-            weights.codes[i % kTileVectors], half, input / 4 + step);
+        const Words codes = codes_at<kLowBits, F.packed_bits % kLowBits>(weights.codes[i % kTileVectors],
+                                                                         half, input / 4 + step);
         const std::int8_t* x = in[row].values + 32 * half + input + 4 * step;
         Ints& total = totals[row][i % kTileVectors];
         if constexpr (S::kHasByteDot) {
