@@ -7,7 +7,7 @@ build=(ca-certificates cmake g++ ninja-build pkg-config libboost-dev libcli11-de
   prometheus-cpp-dev python3-dev python3-venv)
 test=(ccache chromium chromium-driver iproute2 libgmock-dev libgtest-dev time)
 fuzz=(clang-22 libclang-rt-22-dev)
-lint=("${fuzz[@]}" clang-format-22 clang-tidy-22 git)
+lint=("${fuzz[@]}" clang-format-22 clang-tidy-22 git g++-aarch64-linux-gnu)  # the last has the headers for NEON's kernels
 arm=(g++-aarch64-linux-gnu qemu-user)
 
 packages=()

@@ -61,7 +61,7 @@ std::optional<OwnMtp> find_own_mtp(const DecoderSpec& target, const Tensors& ten
     OwnMtp own =
         found(kMtpPrefix, "layers.0.",
               {"pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_embedding", "", "lm_head", "fc_hidden"});
-    own.config.mtp->norms_all_streams = true;
+    if (own.config.mtp) own.config.mtp->norms_all_streams = true;
     return own;
   }
   if (tensors.has_any(kMtpPrefix))

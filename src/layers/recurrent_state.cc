@@ -19,6 +19,7 @@ struct RecurrentStateCache final : Cache {
     RecurrentCache& own = caches.recurrent_parts[index] = caches.recurrent;
     own.shape = shape;
     own.layers = layers;
+    if (own.states.data == nullptr) return;  // the arena only counts
     own.states = own.states.columns(first, layers * shape.state_floats());
   }
 

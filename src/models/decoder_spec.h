@@ -87,6 +87,7 @@ DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerMaker> laye
 template <class Layer>
 DecoderSpec decoder_of(const DecoderConfig& config, const std::vector<typename Layer::Config>& layers) {
   std::vector<LayerMaker> makers;
+  makers.reserve(layers.size());
   for (const auto& layer : layers) makers.push_back(maker_of<Layer>(layer));
   return decoder_of(config, std::move(makers));
 }

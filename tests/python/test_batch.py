@@ -334,7 +334,7 @@ def test_a_failed_line_keeps_its_custom_id(forerun, tiny):
         json.dumps(
             {"body": {"prompt": "a", "top_p": float("nan")}, "url": "/v1/completions", "custom_id": "nan"}
         ),
-        json.dumps(batch_line("embed", "/v1/embeddings", input="a")),
+        json.dumps(batch_line("route", "/v1/moderations", input="a")),
         json.dumps(good | {"custom_id": "get", "method": "GET"}),
         json.dumps(good | {"custom_id": "empty", "body": None}),
         json.dumps(batch_line("long", "/v1/completions", prompt=[1] * CONTEXT)),
@@ -345,7 +345,7 @@ def test_a_failed_line_keeps_its_custom_id(forerun, tiny):
     causes = {
         "cut": "JSON",
         "nan": "top_p is",
-        "embed": "url is",
+        "route": "url is",
         "get": "POST",
         "empty": "body is",
         "long": "long",

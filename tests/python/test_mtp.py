@@ -67,6 +67,8 @@ class WithMtp(torch.nn.Module):
         body, rows = self.target.model, tokens.shape[1] - 1
         positions = torch.arange(1, rows + 1)[None]
         mask = torch.full((rows, rows), -1e9).triu(1)[None, None]
+        if hasattr(self.target.config, "index_topk"):  # sparse attention takes a running count of the tokens
+            mask = torch.arange(rows + 1)[None]
         return self.layer(
             body.embed_tokens(tokens[:, 1:]) * (positions[..., None] > self.zeroes_first),
             states[:, :rows],

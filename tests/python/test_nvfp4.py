@@ -152,6 +152,7 @@ def test_nvfp4_takes_5_bits_a_weight(forerun, tmp_path):
     assert 11.5 < other_bits < 16.5  # some CPUs store bf16 in 12 bits
 
 
+@pytest.mark.full_size  # the sanitizers would report what MPI never frees
 @pytest.mark.parametrize("model", ["dense", "experts"])
 def test_ranks_cut_the_codes_with_their_scales(forerun, request, tmp_path, device, model):
     exact = quantise(request.getfixturevalue(model), tmp_path / "m", "NVFP4")

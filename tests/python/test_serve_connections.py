@@ -160,7 +160,7 @@ def test_http_as_clients_speak_it(forerun, tiny):
         assert refusal(b"GET / HTTP/1.1\r\nX: " + b"a" * 70_000)[0] == 431
         assert refusal(b"\x16\x03\x01 this is TLS\r\n\r\n")[0] == 400
         assert server.refusal("/v1/messages", {"system": "a" * 5_000_000}, 413)["type"] == "request_too_large"
-        assert "/v1/chat/completions" in server.refusal("/v1/embeddings", {}, 404)["message"]
+        assert "/v1/chat/completions" in server.refusal("/v1/moderations", {}, 404)["message"]
         assert "POST" in server.refusal(TEXT, None, 405)["message"]
 
 

@@ -1,5 +1,6 @@
 """Small random models, built and saved by transformers."""
 
+import copy
 import json
 import shutil
 
@@ -35,7 +36,7 @@ def make_model(family, **settings):
     """An fp32 model. Every parameter is random, since norms of 1 and biases of 0 would hide faults."""
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    config = AutoConfig.for_model(family, **SHAPE | settings)
+    config = AutoConfig.for_model(family, **copy.deepcopy(SHAPE | settings))  # it edits nested settings
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2:

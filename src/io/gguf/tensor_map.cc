@@ -73,7 +73,8 @@ std::vector<std::string> TensorMap::stored_names(const std::string& name) const 
 
 std::vector<std::string> TensorMap::stored_prefixes(const std::string& prefix) const {
   const auto [block, rest] = block_and_rest(prefix);
-  if (block.empty()) return {};
+  if (block.empty())
+    return prefix == "lm_head." ? std::vector<std::string>{"output."} : std::vector<std::string>();
   if (rest.empty()) return {block};
   std::vector<std::string> prefixes;
   for (const auto& [module, stored] : modules_) {

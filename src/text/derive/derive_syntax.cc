@@ -98,7 +98,9 @@ class SyntaxProber {
       find_think_marks();
       find_content_marks();
       if (calls_) find_call_form(*calls_);
-      syntax_.writes_calls = calls_.has_value();
+      // A template that reads the field may write calls in a way that no probe shows.
+      syntax_.writes_calls = calls_ || template_.mentions(".tool_calls") ||
+                             template_.mentions("'tool_calls'") || template_.mentions("\"tool_calls\"");
     }
     check_calls();
     check_reasoning();

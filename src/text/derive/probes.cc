@@ -87,9 +87,12 @@ std::optional<std::string> after_question(const ChatTemplate& chat_template, con
 bool shows(const Rendering& rendering, const Turn& turn) {
   const std::string_view reply = rendering.reply();
   const bool prints_parts = contains(reply, "'text'") || contains(reply, R"("text": "Probe)");
+  // Names alone do not show calls, since a template may list the tools after the turn.
+  const bool has_arguments = turn.has_hard_arguments || contains(reply, kText);
   return !prints_parts && (!turn.thinks || contains(reply, kThought)) &&
          (!turn.answers || contains(reply, kAnswer)) &&
-         (turn.calls == 0 || (contains(reply, kNames[0]) && contains(reply, kNames[turn.calls - 1])));
+         (turn.calls == 0 ||
+          (has_arguments && contains(reply, kNames[0]) && contains(reply, kNames[turn.calls - 1])));
 }
 
 }  // namespace
