@@ -103,6 +103,7 @@ class Assistant:
 DRAFTERS = {
     "qwen3-next": lambda: QwenHead(make_recent("qwen3-next", num_experts_per_tok=6)),
     "glm4-moe": lambda: GlmMtp("glm4-moe", num_experts_per_tok=12),
+    "glm4-moe-lite": lambda: GlmMtp("glm4-moe-lite", num_experts_per_tok=12),
     "glm-moe-dsa": lambda: GlmMtp("glm-moe-dsa", num_experts_per_tok=12, index_topk=80),
     "nemotron": lambda: NemotronMtp("nemotron-latent", num_experts_per_tok=6),
     "qwen4": lambda: Qwen4Mtp("qwen4-experts", num_experts_per_tok=6, indexer_budget=80),

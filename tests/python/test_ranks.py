@@ -161,6 +161,12 @@ def models(tmp_path_factory):
         "lfm2-experts",
         "phi3",
         "qwen3-next",
+        "smollm3",
+        "ministral3",
+        "gemma3",
+        "glm4-moe",
+        "glm4-moe-lite",
+        "glm-moe-dsa",
     ):
         save(make_recent(name), folder / name)
     Qwen4Mtp("qwen4-experts", indexer_budget=200).save(folder / "qwen4")
@@ -258,7 +264,8 @@ def test_ranks_with_unequal_shards_agree_on_the_cache(forerun, tmp_path):
         ("nemotron-latent", "--tp 4 --ep 2"),
         ("granite4", "--tp 2 --ep 2"),
         ("lfm2-experts", "--tp 2 --ep 2"),
-        ("phi3", "--tp 2"),
+        *((name, "--tp 2") for name in ("phi3", "smollm3", "ministral3", "gemma3")),
+        *((name, "--tp 2 --ep 2") for name in ("glm4-moe", "glm4-moe-lite", "glm-moe-dsa")),
         ("qwen3-next", "--tp 2 --ep 2"),
         ("qwen4", "--tp 2 --ep 2"),
         ("mixtral", "--tp 2"),
