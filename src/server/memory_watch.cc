@@ -1,5 +1,6 @@
 #include "server/memory_watch.h"
 
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -47,6 +48,10 @@ std::size_t bytes_of(const Update& update) {
 }
 
 MemoryWatch::MemoryWatch() {
+  // By default glibc keeps freed blocks of up to 32 MiB, and a large request's copies rarely fit them again.
+  constexpr int kLargeBlock = 4 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargeBlock);
+  mallopt(M_TRIM_THRESHOLD, 2 * kLargeBlock);
   fill_reserve();
   std::set_new_handler([] {
     if (!free_reserve_block()) throw std::bad_alloc();

@@ -232,7 +232,8 @@ def test_what_clients_really_send(server):
     answer = server.post(CHAT, body | {"colour": "red"})
     assert answer["usage"]["completion_tokens"] == 3 and '"colour" is unknown' in server.log()
     prompt = server.post("/detokenize", {"tokens": answer["prompt_token_ids"]})["prompt"]
-    assert prompt == "<s>system: Be brief.<end>assistant: <end>tool: 3<end>assistant: "
+    written = '{"name": "f", "arguments": {}}'  # the template itself drops calls
+    assert prompt == f"<s>system: Be brief.<end>assistant: {written}<end>tool: 3<end>assistant: "
     assert (
         server.post(TEXT, ENDLESS | {"prompt": "a", "n_predict": 20, "repeat_penalty": 1.1})["usage"][
             "completion_tokens"

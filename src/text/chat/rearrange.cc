@@ -26,10 +26,12 @@ Json& function_of(Json& call) {
   return call.contains("function") && call["function"].is_object() ? call["function"] : call;
 }
 
-void append_paragraph(Json& text, const std::string& more) {
-  if (!text.is_string()) text = "";
-  auto& own = text.get_ref<std::string&>();
-  own.append(own.empty() || more.empty() ? "" : "\n\n").append(more);
+void append_paragraph(Json& text, std::string more) {
+  if (!text.is_string() || text.get_ref<const std::string&>().empty()) {
+    text = std::move(more);
+  } else if (!more.empty()) {
+    text.get_ref<std::string&>().append("\n\n").append(more);
+  }
 }
 
 // Builds a new message list by calling add(message, new list) for each message. Returns whether the number of
@@ -140,8 +142,9 @@ void complete_properties(Json& schema) {
 void write_calls_as_text(Json& messages, const CallForm& form) {
   for (Json& message : messages) {
     if (!message.contains("tool_calls")) continue;
-    append_paragraph(message["content"], write_calls(form, message["tool_calls"]));
+    std::string calls = write_calls(form, message["tool_calls"]);
     message.erase("tool_calls");
+    append_paragraph(message["content"], std::move(calls));
   }
 }
 

@@ -1,8 +1,9 @@
 #include "text/reply/call_form.h"
 
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "io/blanks.h"
 #include "text/reply/mark.h"
@@ -22,34 +23,49 @@ std::vector<std::string_view> significant(std::initializer_list<std::string_view
 }
 
 // Writes a value with a space after each colon and comma, as Jinja's tojson does.
-std::string write_value(const ArgumentStyle& style, const Json& value) {
+void append_value(std::string& text, const ArgumentStyle& style, const Json& value) {
   const bool is_bare = style.kind == Kind::kBareKeys;
-  if (is_bare && value.is_string()) return style.quote + value.get<std::string>() + style.quote;
-  if (!value.is_structured()) return dump_json(value);
-  std::vector<std::string> items;
-  for (const auto& [key, item] : value.items()) {
-    const std::string label = value.is_array() ? "" : is_bare ? key + ":" : dump_json(key) + ": ";
-    items.push_back(label + write_value(style, item));
+  if (is_bare && value.is_string()) {
+    text.append(style.quote).append(value.get_ref<const std::string&>()).append(style.quote);
+  } else if (!value.is_structured()) {
+    text += dump_json(value);
+  } else {
+    text += value.is_array() ? '[' : '{';
+    const char* separator = "";
+    for (const auto& [key, item] : value.items()) {
+      text += std::exchange(separator, is_bare ? "," : ", ");
+      if (value.is_object()) text += is_bare ? key + ":" : dump_json(key) + ": ";
+      append_value(text, style, item);
+    }
+    text += value.is_array() ? ']' : '}';
   }
-  const std::string text = fmt::format("{}", fmt::join(items, is_bare ? "," : ", "));
-  return value.is_array() ? "[" + text + "]" : "{" + text + "}";
 }
 
-std::string write_arguments(const ArgumentStyle& style, const Json& arguments) {
-  if (style.kind == Kind::kPython) {
-    std::vector<std::string> items;
-    for (const auto& [key, value] : arguments.items()) items.push_back(key + "=" + write_value(style, value));
-    return fmt::format("({})", fmt::join(items, ", "));
+void append_arguments(std::string& text, const ArgumentStyle& style, const Json& arguments) {
+  const char* separator = "";
+  if (arguments.is_string()) {
+    text += arguments.get_ref<const std::string&>();
+  } else if (style.kind == Kind::kPython) {
+    text += '(';
+    for (const auto& [key, value] : arguments.items())
+      append_value(text.append(std::exchange(separator, ", ")).append(key).append("="), style, value);
+    text += ')';
+  } else if (style.kind == Kind::kTags) {
+    const char* padding = style.pads_values ? "\n" : "";
+    for (const auto& [key, value] : arguments.items()) {
+      text.append(std::exchange(separator, padding))
+          .append(with_field(style.key_tag, kKeyField, key))
+          .append(padding);
+      if (value.is_string()) {
+        text += value.get_ref<const std::string&>();
+      } else {
+        append_value(text, style, value);
+      }
+      text.append(padding).append(style.value_end);
+    }
+  } else {
+    append_value(text, style, arguments);
   }
-  if (style.kind != Kind::kTags) return write_value(style, arguments);
-  const char* padding = style.pads_values ? "\n" : "";
-  std::vector<std::string> items;
-  for (const auto& [key, value] : arguments.items()) {
-    const std::string text = value.is_string() ? value.get<std::string>() : write_value(style, value);
-    items.push_back(with_field(style.key_tag, kKeyField, key).append(padding).append(text).append(padding) +
-                    style.value_end);
-  }
-  return fmt::format("{}", fmt::join(items, padding));
 }
 
 }  // namespace
@@ -127,18 +143,20 @@ CallForm python_form() {
           .is_list = true};
 }
 
+// It only appends, since arguments may take megabytes.
 std::string write_calls(const CallForm& form, const Json& calls) {
-  std::string text;
+  std::string text = form.open + (form.is_list ? "[" : "");
   for (const Json& call : calls) {
-    const Json& function = call.value("function", Json()).is_object() ? call["function"] : call;
-    const Json& arguments = function["arguments"];
-    text += fmt::format(
-        "{}{}{}{}{}{}{}", text.empty() ? "" : form.separator, form.call_open, form.lead,
-        with_field(form.head, kNameField, form.spelled_name(function["name"])),
-        arguments.is_string() ? arguments.get<std::string>() : write_arguments(form.style, arguments),
-        form.foot, form.call_close);
+    const Json& function =
+        call.contains("function") && call["function"].is_object() ? call["function"] : call;
+    if (&call != &calls.front()) text += form.separator;
+    text +=
+        form.call_open + form.lead + with_field(form.head, kNameField, form.spelled_name(function["name"]));
+    append_arguments(text, form.style, function["arguments"]);
+    text += form.foot + form.call_close;
   }
-  return form.open + (form.is_list ? "[" + text + "]" : text) + form.close;
+  text += (form.is_list ? "]" : "") + form.close;
+  return text;
 }
 
 }  // namespace forerun
