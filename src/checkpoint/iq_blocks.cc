@@ -22,8 +22,6 @@ constexpr CodeTable kIq3XxsTable =
     around_128({4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62});
 constexpr CodeTable kIq3STable = around_128({1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15});
 
-constexpr int shift_of_value(int i) { return i % 4 * 8 + i / 4 * 4; }  // in a row of an IqGrid
-
 // Turns the text of iq_grids.h into the rows of an IqGrid. place(row, rank) is what a row stores for a value.
 template <int kRows, int kWidth>
 constexpr std::array<std::uint32_t, kRows> parse_rows(std::string_view text, auto place) {
@@ -36,7 +34,7 @@ constexpr std::array<std::uint32_t, kRows> parse_rows(std::string_view text, aut
     for (int i = 0; i < kDigits; ++i) ranks = ranks * 16 + digits[i] - (digits[i] < 'a' ? '0' : 'a' - 10);
     std::uint32_t word = 0;
     for (int i = 0; i < kWidth; ++i, ranks >>= kBits)
-      word |= place(row, ranks % (1 << kBits)) << shift_of_value(i);
+      word |= place(row, ranks % (1 << kBits)) << shift_in_grid_row(i);
     rows[row] = word;
   }
   return rows;
@@ -172,7 +170,7 @@ void decode_codes(const Block& block, CodeRows out) {
     if constexpr (kGrid.has_signs) signs = block.signs(first / 8) >> first % 8;
 #pragma GCC unroll 8
     for (int i = 0; i < kGrid.width; ++i) {
-      const int place = (row >> shift_of_value(i) & 15) | (signs >> i & 1) << 3;
+      const int place = (row >> shift_in_grid_row(i) & 15) | (signs >> i & 1) << 3;
       if constexpr (Block::kFormat.zero < 0) {
         out.codes[first + i] = place;
       } else {

@@ -17,13 +17,8 @@ MatrixSource open_mxfp4_matrix(StoredFiles& files, const std::string& name, int 
       files.take(module_of(name) + "scale", {rows, cols / kMxfp4.span}, {"F8_E8M0", "U8"});
   const CodeReader read = [&checkpoint = files.checkpoint, &pairs, &exponents, cols](int first, int count,
                                                                                      CodeRows out) {
-    const auto bytes_of = [&](const StoredTensor& tensor, std::size_t row_bytes) {
-      std::vector<std::uint8_t> bytes(count * row_bytes);
-      checkpoint.read(tensor, first * row_bytes, std::as_writable_bytes(std::span(bytes)));
-      return bytes;
-    };
-    decode_mxfp4(bytes_of(pairs, cols / 2).data(), bytes_of(exponents, cols / kMxfp4.span).data(),
-                 count * cols, out);
+    decode_mxfp4(checkpoint.rows(pairs, first, count, cols / 2).data(),
+                 checkpoint.rows(exponents, first, count, cols / kMxfp4.span).data(), count * cols, out);
   };
   return {.rows = rows, .cols = cols, .values = widened(read, cols), .codes = {{kMxfp4, read}}};
 }

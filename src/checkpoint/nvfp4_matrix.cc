@@ -28,23 +28,16 @@ struct Nvfp4Reader {
       for (int byte = 0; byte < 256; ++byte) values[byte] = fp8_to_float(byte);
       return values;
     }();
-    const std::vector<std::uint8_t> own_pairs = read(pairs, first, count, 2);
+    const std::vector<std::uint8_t> own_pairs = checkpoint.rows(pairs, first, count, cols / 2);
     for (std::size_t i = 0; i < own_pairs.size(); ++i) {
       out.codes[2 * i] = kTwiceE2M1[own_pairs[i] & 15];
       out.codes[2 * i + 1] = kTwiceE2M1[own_pairs[i] >> 4];
     }
-    const std::vector<std::uint8_t> own_scales = read(scales, first, count, kNvfp4.span);
+    const std::vector<std::uint8_t> own_scales = checkpoint.rows(scales, first, count, cols / kNvfp4.span);
     for (std::size_t i = 0; i < own_scales.size(); ++i) {
       out.steps[i] = fp8_values[own_scales[i]] * matrix_scale / 2;  // the codes stand for twice the values
       out.lows[i] = static_cast<float>(-kNvfp4.zero) * out.steps[i];
     }
-  }
-
-  std::vector<std::uint8_t> read(const StoredTensor& tensor, int first, int count,
-                                 int inputs_per_byte) const {
-    std::vector<std::uint8_t> bytes(count * cols / inputs_per_byte);
-    checkpoint.read(tensor, first * cols / inputs_per_byte, std::as_writable_bytes(std::span(bytes)));
-    return bytes;
   }
 };
 

@@ -216,6 +216,13 @@ void Checkpoint::read(const StoredTensor& tensor, std::size_t byte_offset, std::
   std::copy_n(tensor.held.data() + byte_offset, out.size(), out.data());
 }
 
+std::vector<std::uint8_t> Checkpoint::rows(const StoredTensor& tensor, int first, int count,
+                                           std::size_t row_bytes) const {
+  std::vector<std::uint8_t> bytes(count * row_bytes);
+  read(tensor, first * row_bytes, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
 std::vector<float> Checkpoint::floats(const StoredTensor& tensor, std::size_t start,
                                       std::size_t count) const {
   std::vector<float> values(count);

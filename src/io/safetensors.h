@@ -44,6 +44,10 @@ class Checkpoint {
   // is repacked piece by piece never counts twice towards the memory of the process.
   void read(const StoredTensor& tensor, std::size_t byte_offset, std::span<std::byte> out) const;
 
+  // The bytes of `count` rows, from row `first` on.
+  std::vector<std::uint8_t> rows(const StoredTensor& tensor, int first, int count,
+                                 std::size_t row_bytes) const;
+
   // Reads `count` values of a BF16, F16 or F32 tensor as floats.
   std::vector<float> floats(const StoredTensor& tensor, std::size_t start, std::size_t count) const;
 

@@ -43,7 +43,7 @@ struct CompressedCache final : Cache {
     f.enqueue(
         MlaMoveKvOp{batch, outcomes, own.inputs, layers, std::int64_t{own.token_cells} * own.inputs.width});
     f.enqueue(
-        MoveEntriesOp{batch, outcomes, entries_of(shape.ratio, own, f.batch), own.keys, layers, layer_size});
+        MlaMoveKvOp{batch, outcomes, own.keys, layers, layer_size, entries_of(shape.ratio, own, f.batch)});
   }
 };
 

@@ -69,7 +69,7 @@ void ManifoldHyperConnection::write(const Forward& f, Matrix streams) const {
 
 GatedHyperConnection::GatedHyperConnection(const Builder& b, const StreamsConfig& c, Use use)
     : HyperConnection(b, c),
-      norm_(b / "hc_norm", {{c.width(), c.norm.epsilon, c.norm.offset}, c.streams}),
+      norm_(b / "hc_norm", c.norm_by_stream()),
       down_(b, gate_inputs(c, use), c.width(), {.stays_bf16 = true}),
       up_(b, "input_mix_weight_up", c.width(), c.rank, {.stays_bf16 = true}),
       normed_(b.activations("normed streams", c.width())),

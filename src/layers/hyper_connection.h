@@ -16,6 +16,7 @@ struct StreamsConfig {
   int sinkhorn_rounds = 0;
 
   int width() const { return streams * norm.size; }
+  GroupNormConfig norm_by_stream() const { return {{width(), norm.epsilon, norm.offset}, streams}; }
 };
 
 class HyperConnection {

@@ -83,6 +83,7 @@ Moe::Moe(const Builder& b, const MoeConfig& c)
     : routing_(c.routing),
       experts_(split_experts(b, routing_.experts)),
       intermediate_(split_expert_width(b, c.expert.intermediate)),
+      activation_(c.expert.activation),
       router_(b, router_parts(b.options(), c), c.router_inputs, {.bias = c.expert.bias, .stays_bf16 = true}),
       buffers_(b.scratch(fmt::format("moe {} {} {} {}", routing_.experts, routing_.top_k, intermediate_.count,
                                      c.shared_intermediate),
@@ -236,7 +237,7 @@ void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
   const Matrix intermediate = buffers.intermediate.first(rows);
   const Matrix up = gate_up_->gated ? intermediate : buffers.ungated.first(rows);
   f.enqueue(MatmulOp{buffers.inputs.first(rows), *gate_up_, up, Write::kStore, {buffers.starts, true}});
-  if (!gate_up_->gated) f.enqueue(ActivationOp{ActivationOp::Function::kSquaredRelu, up, intermediate});
+  if (!gate_up_->gated) f.enqueue(ActivationOp{activation_, up, intermediate});
   f.enqueue(MatmulOp{intermediate, *down_, combine.results.first(rows), Write::kStore, {buffers.starts}});
   f.enqueue(combine);
 }

@@ -93,6 +93,7 @@ class Moe final : public Sublayer {
   Routing routing_;
   Slice experts_;
   Slice intermediate_;
+  ActivationOp::Function activation_;  // of experts without a gate
   Linear router_;  // on one rank, its last output is the shared expert's gate, if there is one
   const float* router_bias_ = nullptr;
   const float* expert_scales_ = nullptr;

@@ -45,19 +45,15 @@ MatrixSource open_ngram_table(WeightLoader& loader, const std::string& prefix, i
   return concat_rows(std::move(shards));
 }
 
-GroupNormConfig norm_by_stream(const StreamsConfig& c) {
-  return {{c.width(), c.norm.epsilon, c.norm.offset}, c.streams};
-}
-
 }  // namespace
 
 NgramEmbedding::NgramEmbedding(const Builder& b, const NgramConfig& c)
     : config_(c),
       state_(b, {.taps = c.span(), .plain_channels = c.streams.width() + 1}),
       projection_(b, {{"key_proj", c.streams.width()}, {"value_proj", c.streams.norm.size}}, c.width),
-      key_norm_(b / "norm_key", norm_by_stream(c.streams)),
-      query_norm_(b / "norm_query", norm_by_stream(c.streams)),
-      conv_norm_(b / "norm_conv", norm_by_stream(c.streams)),
+      key_norm_(b / "norm_key", c.streams.norm_by_stream()),
+      query_norm_(b / "norm_query", c.streams.norm_by_stream()),
+      conv_norm_(b / "norm_conv", c.streams.norm_by_stream()),
       buffers_(b.scratch("ngram", [c, all = c.streams.width()](const ScratchAllocator& a) {
         return Buffers{a.activations(c.width), a.f32(all + c.streams.norm.size), a.f32(all), a.f32(all),
                        a.f32(all + 1)};

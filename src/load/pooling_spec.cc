@@ -39,19 +39,20 @@ std::string architecture_of(const Fields& config) {
   return is_named ? listed->front().get<std::string>() : "";
 }
 
+bool is_bert(const Fields& config) { return string_at(config.json(), "model_type") == "bert"; }
+
 Task choose_task(const std::string& asked, const Fields& config, const std::vector<SentenceModule>& modules) {
   const auto has = [&](const char* type) {
     return std::ranges::count(modules, type, &SentenceModule::type) > 0;
   };
-  const bool is_bert = string_at(config.json(), "model_type") == "bert";
   const Task own =
-      has("LogitScore") || (is_bert && architecture_of(config).ends_with("ForSequenceClassification"))
+      has("LogitScore") || (is_bert(config) && architecture_of(config).ends_with("ForSequenceClassification"))
           ? Task::kRerank
-      : has("Pooling") || is_bert || config.find("pooling_type") != nullptr ? Task::kEmbed
-                                                                            : Task::kGenerate;
+      : has("Pooling") || is_bert(config) || config.find("pooling_type") != nullptr ? Task::kEmbed
+                                                                                    : Task::kGenerate;
   if (asked == "auto") return own;
   const Task task = asked == "embed" ? Task::kEmbed : asked == "rerank" ? Task::kRerank : Task::kGenerate;
-  if (task != own && (is_bert || (own != Task::kGenerate && task != Task::kGenerate)))
+  if (task != own && (is_bert(config) || (own != Task::kGenerate && task != Task::kGenerate)))
     fail("--task is {}, but this model {}; leave the flag out", asked, describe(own));
   return task;
 }
@@ -228,8 +229,7 @@ std::optional<PoolingSpec> read_pooling_spec(const EngineOptions& options, const
   PoolingSpec spec{.task = choose_task(options.task, *config, modules)};
   if (spec.task == Task::kGenerate) return std::nullopt;
   check_options_for(spec.task, options);
-  const bool is_bert = string_at(config->json(), "model_type") == "bert";
-  (is_bert ? read_encoder : read_decoder)(*config, files.source("config.json"), spec);
+  (is_bert(*config) ? read_encoder : read_decoder)(*config, files.source("config.json"), spec);
   read_text_settings(files, *config, spec);
   read_modules(files, modules, spec);
   check_max_model_len(options, spec.positions);
@@ -237,7 +237,7 @@ std::optional<PoolingSpec> read_pooling_spec(const EngineOptions& options, const
     read_gguf_pooling(*config, spec);
   } else if (modules.empty() && spec.task == Task::kEmbed) {
     notify(fmt::format("the model has no {}, so an embedding is {}, and is not normalised", kModulesFile,
-                       is_bert ? "the mean of the tokens' states" : "the last token's state"));
+                       is_bert(*config) ? "the mean of the tokens' states" : "the last token's state"));
   }
   return spec;
 }

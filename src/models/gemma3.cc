@@ -1,34 +1,20 @@
 // Gemma 3: a norm before and after each sublayer, and five sliding-window layers for each full one.
 #include <cmath>
 
-#include "layers/mlp.h"
 #include "models/registry.h"
+#include "models/sandwich_norm_layer.h"
 
 namespace forerun {
 namespace {
 
-struct Gemma3Layer final : DecoderLayer {
+struct Gemma3Layer final : SandwichNormLayer {
   struct Config {
     NormConfig norm;
     GqaConfig attention;
     MlpConfig mlp;
   };
 
-  RmsNorm before_attention;
-  GqaAttention attention;
-  RmsNorm after_attention, before_mlp;
-  Mlp mlp;
-  RmsNorm after_mlp;
-  Scratch<Matrix> branch_buffer;
-
-  Gemma3Layer(const Builder& b, const Config& c)
-      : before_attention(b / "input_layernorm", c.norm),
-        attention(b / "self_attn", c.attention),
-        after_attention(b / "post_attention_layernorm", c.norm),
-        before_mlp(b / "pre_feedforward_layernorm", c.norm),
-        mlp(b / "mlp", c.mlp),
-        after_mlp(b / "post_feedforward_layernorm", c.norm),
-        branch_buffer(b.f32("branch", c.norm.size)) {}
+  Gemma3Layer(const Builder& b, const Config& c) : SandwichNormLayer(b, c.norm, c.attention, c.mlp) {}
 
   void attend(const Forward& f, Matrix residual) const override {
     add(f, before_attention, attention, after_attention, residual);
@@ -40,11 +26,8 @@ struct Gemma3Layer final : DecoderLayer {
   // residual += after(sublayer(before(residual)))
   void add(const Forward& f, const RmsNorm& before, const Sublayer& sublayer, const RmsNorm& after,
            Matrix residual) const {
-    const Matrix branch = f[branch_buffer].first(residual.rows);
-    sublayer(f, before.deferred(f, residual), store_in(branch));
-    if (f.only_fills_caches) return;
-    after.in_place(f, branch);
-    f.enqueue(ScaleAddOp{branch, 1, residual, 1});
+    sublayer(f, before.deferred(f, residual), store_in(branch(f, residual)));
+    if (!f.only_fills_caches) add_branch(f, after, residual, 1);
   }
 };
 

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "models/registry.h"
+#include "models/sandwich_norm_layer.h"
 
 namespace forerun {
 namespace {
@@ -106,26 +107,14 @@ struct PerLayerInput {
   }
 };
 
-struct Gemma4Layer final : DecoderLayer {
-  RmsNorm before_attention;
-  GqaAttention attention;
-  RmsNorm after_attention, before_mlp;
-  Mlp mlp;
-  RmsNorm after_mlp;
+struct Gemma4Layer final : SandwichNormLayer {
   std::unique_ptr<Gemma4Experts> experts;
   std::unique_ptr<PerLayerInput> input;
   float scalar = 1;  // multiplies the layer's whole output
-  Scratch<Matrix> branch_buffer;
 
   Gemma4Layer(const Builder& b, const Gemma4LayerConfig& c)
-      : before_attention(b / "input_layernorm", c.norm),
-        attention(b / "self_attn", c.attention),
-        after_attention(b / "post_attention_layernorm", c.norm),
-        before_mlp(b / "pre_feedforward_layernorm", c.norm),
-        mlp(b / "mlp", c.mlp),
-        after_mlp(b / "post_feedforward_layernorm", c.norm),
-        experts(c.moe ? std::make_unique<Gemma4Experts>(b, c.norm, *c.moe) : nullptr),
-        branch_buffer(b.f32("branch", c.norm.size)) {
+      : SandwichNormLayer(b, c.norm, c.attention, c.mlp),
+        experts(c.moe ? std::make_unique<Gemma4Experts>(b, c.norm, *c.moe) : nullptr) {
     b.on_load([this, b](WeightLoader& loader) { scalar = loader.array(b.name("layer_scalar"), {1})[0]; });
   }
 
@@ -149,14 +138,6 @@ struct Gemma4Layer final : DecoderLayer {
     mlp(f, before_mlp(f, residual), store_in(branch(f, residual)));
     if (experts) experts->add_to_branch(f, residual, branch(f, residual));
     add_branch(f, after_mlp, residual, scale);
-  }
-
-  Matrix branch(const Forward& f, Matrix residual) const { return f[branch_buffer].first(residual.rows); }
-
-  // residual = scale * (residual + norm(branch))
-  void add_branch(const Forward& f, const RmsNorm& norm, Matrix residual, float scale) const {
-    norm.in_place(f, branch(f, residual));
-    f.enqueue(ScaleAddOp{branch(f, residual), scale, residual, scale});
   }
 };
 

@@ -34,6 +34,8 @@ struct IqGrid {
   bool has_signs;  // each weight also has a sign, which is bit 3 of its place in the table
 };
 constexpr int kLeastGridWidth = 4;
+// The bit at which value `i` begins in its row of an IqGrid. It repeats every 8 values.
+constexpr int shift_in_grid_row(int i) { return i % 4 * 8 + (i & 4); }
 
 struct CodeFormat {
   int bits = 0;   // 2 to 6, or 8

@@ -57,7 +57,7 @@ using Op = std::variant<
     ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, ActivationOp, SoftcapOp, PerLayerInputOp, SumSquaresOp,
     GroupRmsNormOp,
     RopeTableOp, ScaleQueriesOp, MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp,
-    IndexerRopeOp, WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, StoreCellsOp, CompressOp, MoveEntriesOp,
+    IndexerRopeOp, WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, StoreCellsOp, CompressOp,
     SparseStoreKvOp, SparseQueryOp, GateHeadsOp,
     SaveDeltaInputsOp, CopyStateOp, MambaGateOp, ShortConvOp, StoreTokenIdsOp, NgramLookupOp, NgramGateOp, NgramConvOp,
     RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "io/fields.h"
 #include "text/builtin_templates.h"
 #include "text/jinja/parser.h"
 #include "text/jinja/renderer.h"
@@ -54,8 +55,8 @@ Sources read_config_templates(const ModelFiles& files) {
 }
 
 Sources read_builtin_template(const ModelFiles& files) {
-  const Json type = files.has("config.json") ? files.json("config.json").value("model_type", Json()) : Json();
-  const std::string_view source = type.is_string() ? builtin_template(type.get<std::string>()) : "";
+  if (!files.has("config.json")) return {};
+  const std::string_view source = builtin_template(string_at(files.json("config.json"), "model_type"));
   return source.empty() ? Sources() : Sources{{"default", std::string(source)}};
 }
 

@@ -21,9 +21,7 @@ void for_each_index_field(const CodeWords& layout, int i, auto visit) {
 }
 
 int sign_word(const CodeWords& layout, int input) { return layout.grid.first_sign_word + input / 32; }
-// In a grid row, and in a word of signs.
-int shift_in_row(int input) { return input % 4 * 8 + (input & 4); }
-int shift_of_sign(int input) { return shift_in_row(input) + input % 32 / 8; }
+int shift_of_sign(int input) { return shift_in_grid_row(input) + input % 32 / 8; }
 
 GridBlock grid_block_of(const CodeWords& layout, CodeRows row) {
   GridBlock block{row.units[0]};
@@ -54,7 +52,7 @@ float grid_value(const CodeWords& layout, const GridBlock& block, int input) {
   for_each_index_field(layout, input / layout.grid.width, [&](int word, int shift, Pair mask, int below) {
     index |= (block[word] >> shift & mask) << below;
   });
-  Pair place = layout.grid.rows[index] >> shift_in_row(input % layout.grid.width) & 15;
+  Pair place = layout.grid.rows[index] >> shift_in_grid_row(input % layout.grid.width) & 15;
   if (layout.grid.has_signs) place |= (block[sign_word(layout, input)] >> shift_of_sign(input) & 1) << 3;
   const int span = input / layout.span;
   const Pair factor = block[1 + span / 8] >> span % 8 * 4 & 15;

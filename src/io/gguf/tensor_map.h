@@ -19,7 +19,7 @@ class TensorMap {
   // The name of the stored tensor, or those of its two parts. They need not be in the file. A name without a
   // GGUF counterpart is returned unchanged.
   std::vector<std::string> stored_names(const std::string& name) const;
-  // How the stored names of a layer's tensors under `prefix` begin. Empty for a prefix outside the layers.
+  // How the stored names of the tensors under `prefix` begin. Outside the layers, only lm_head has an answer.
   std::vector<std::string> stored_prefixes(const std::string& prefix) const;
 
  private:

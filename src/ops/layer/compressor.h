@@ -113,32 +113,4 @@ struct CompressOp {
   }
 };
 
-// After verification: copies the compressed entries that accepted nodes have made to their final cells. One
-// item is a layer and a sequence.
-struct MoveEntriesOp {
-  static constexpr bool kIsBookkeeping = true;
-
-  Batch batch;
-  DeviceSpan<Outcome> outcomes;
-  EntryMap entries;
-  DeviceTable<Bf16> cells;  // of all layers
-  int layers;
-  std::int64_t layer_size;
-
-  int items() const { return layers * batch.runs.size; }
-
-  HOST_DEVICE void operator()(auto& team, int item) const {
-    const SequenceRows run = batch.runs[item % batch.runs.size];
-    const Outcome& outcome = outcomes[item % batch.runs.size];
-    const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};
-    for_each_move(outcome.path, outcome.count, [&](int node, int depth) {
-      if (!entries.ends_group(run.cached + depth)) return;
-      const Bf16* from =
-          layer[entries.first_of_nodes + cell_of(batch.blocks[run.slot], run.cached + node)].data;
-      Bf16* to = layer[entries.stored_cell(run.slot, run.cached + depth)].data;
-      for (int i = team.rank(); i < cells.width; i += team.size()) to[i] = from[i];
-    });
-  }
-};
-
 }  // namespace forerun

@@ -51,14 +51,10 @@ struct LayerNormOp {
 
   HOST_DEVICE void operator()(auto& team, int row) const {
     float* own = values.row<float>(row);
-    const auto width = static_cast<float>(values.cols);
     float sum = 0;
     for (int col = team.rank(); col < values.cols; col += team.size()) sum += own[col];
-    const float mean = team.sum(sum) / width;
-    float squares = 0;
-    for (int col = team.rank(); col < values.cols; col += team.size())
-      squares += (own[col] - mean) * (own[col] - mean);
-    const float factor = 1 / sqrtf(team.sum(squares) / width + norm.epsilon);
+    const float mean = team.sum(sum) / static_cast<float>(values.cols);
+    const float factor = inverse_rms(team, own, values.cols, mean, norm.epsilon);
     for (int col = team.rank(); col < values.cols; col += team.size())
       own[col] = (own[col] - mean) * factor * norm.scale[col] + norm.shift[col];
   }

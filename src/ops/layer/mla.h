@@ -220,6 +220,7 @@ struct MlaMoveKvOp {
   DeviceTable<Bf16> cells;  // of all layers
   int layers;
   std::int64_t layer_size;
+  EntryMap entries;  // if compressed, the op moves the entries that the nodes have made instead
 
   int items() const { return layers * batch.runs.size; }
 
@@ -227,12 +228,14 @@ struct MlaMoveKvOp {
     const SequenceRows run = batch.runs[item % batch.runs.size];
     const Outcome& outcome = outcomes[item % batch.runs.size];
     const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};
-    for (int depth = 1; depth < outcome.count; ++depth) {
-      if (outcome.path[depth] == depth) continue;
-      const Bf16* from = layer[cell_of(batch.blocks[run.slot], run.cached + outcome.path[depth])].data;
-      Bf16* to = layer[cell_of(batch.blocks[run.slot], run.cached + depth)].data;
-      for (int i = team.rank(); i < cells.width; i += team.size()) to[i] = from[i];
-    }
+    for_each_move(outcome.path, outcome.count, [&](int node, int depth) {
+      const int position = run.cached + depth;
+      if (!entries.ends_group(position)) return;
+      const int from = entries.first_of_nodes + cell_of(batch.blocks[run.slot], run.cached + node);
+      const int to = entries.are_compressed() ? entries.stored_cell(run.slot, position)
+                                              : cell_of(batch.blocks[run.slot], position);
+      for (int i = team.rank(); i < cells.width; i += team.size()) layer[to][i] = layer[from][i];
+    });
   }
 };
 

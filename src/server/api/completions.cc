@@ -14,10 +14,6 @@ namespace {
 constexpr int kDefaultMaxTokens = 16;  // OpenAI's and vLLM's
 constexpr std::size_t kMaxRepeatedBytes = 32 << 20;
 
-std::size_t count_characters(std::string_view bytes) {
-  return bytes.size() - std::ranges::count_if(bytes, is_continuation_byte);
-}
-
 struct Echo {
   std::vector<std::string> texts;  // by request; none without `echo`
   bool is_whole_answer = false;    // max_tokens is 0, so only the prompt is returned

@@ -119,8 +119,8 @@ std::unique_ptr<Answer> answer_rerank(Json body, const ServedModel& served) {
   if (top_n < 0) fields.refuse("top_n", "at least 1, or 0 for all documents");
   ApiRequest api_request{served.name_for(fields.text("model")), read_rerank_body(body, served.notify)};
   std::vector<std::string> documents;
-  for (const Request& request : api_request.requests) {
-    if (fields.flag("return_documents").value_or(true))
+  if (fields.flag("return_documents").value_or(true)) {
+    for (const Request& request : api_request.requests)
       documents.push_back(std::get<std::string>(request.prompt));
   }
   return std::make_unique<RerankAnswer>(std::move(api_request), served, std::move(documents), top_n);

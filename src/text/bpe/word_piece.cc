@@ -20,8 +20,7 @@ WordPiece::WordPiece(const Spec& model, const Vocabulary& vocabulary)
 
 void WordPiece::encode(const Vocabulary& vocabulary, std::string_view word,
                        std::vector<Token>& tokens) const {
-  if (word.size() - std::ranges::count_if(word, is_continuation_byte) > max_characters_)
-    return tokens.push_back(unknown_);
+  if (count_characters(word) > max_characters_) return tokens.push_back(unknown_);
   const std::size_t first = tokens.size();
   std::string piece;
   for (std::size_t start = 0, end = 0; start < word.size(); start = end) {

@@ -9,6 +9,7 @@
 #include "io/fields.h"
 #include "io/request_json.h"
 #include "text/chat/content.h"
+#include "text/reply/call_form.h"
 
 namespace forerun {
 namespace {
@@ -63,7 +64,7 @@ void normalize_call(Json& call, int& values_left) {
     call["type"] = "function";
     call.erase("custom");
   }
-  Json& function = call.contains("function") && call["function"].is_object() ? call["function"] : call;
+  Json& function = function_of(call);
   if (!function["name"].is_string()) function["name"] = "";
   function["arguments"] = arguments_as_object(std::move(function["arguments"]), values_left);
 }

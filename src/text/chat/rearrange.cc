@@ -22,9 +22,6 @@ Json empty_turn(const char* role) { return {{"role", role}, {"content", ""}}; }
 Json result_as_text(const Json& result) {
   return {{"role", "user"}, {"content", std::string(kResultHeading) + result["content"].get<std::string>()}};
 }
-Json& function_of(Json& call) {
-  return call.contains("function") && call["function"].is_object() ? call["function"] : call;
-}
 
 void append_paragraph(Json& text, std::string more) {
   if (!text.is_string() || text.get_ref<const std::string&>().empty()) {

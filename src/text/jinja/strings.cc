@@ -82,7 +82,7 @@ std::string encode(std::u32string_view points) {
 
 int64_t count_code_points(std::string_view text) {
   spend(text.size());
-  return text.size() - std::count_if(text.begin(), text.end(), is_continuation_byte);
+  return count_characters(text);
 }
 
 size_t find_text(std::string_view text, std::string_view part, size_t from) {

@@ -147,8 +147,7 @@ CallForm python_form() {
 std::string write_calls(const CallForm& form, const Json& calls) {
   std::string text = form.open + (form.is_list ? "[" : "");
   for (const Json& call : calls) {
-    const Json& function =
-        call.contains("function") && call["function"].is_object() ? call["function"] : call;
+    const Json& function = function_of(call);
     if (&call != &calls.front()) text += form.separator;
     text +=
         form.call_open + form.lead + with_field(form.head, kNameField, form.spelled_name(function["name"]));

@@ -60,4 +60,9 @@ CallForm python_form();
 // Writes the `tool_calls` of a message that has passed normalize_messages(), as a model of this form would.
 std::string write_calls(const CallForm& form, const Json& calls);
 
+// The object with a call's name and arguments: its "function" in OpenAI's form, or else the call itself.
+auto& function_of(auto& call) {
+  return call.contains("function") && call["function"].is_object() ? call["function"] : call;
+}
+
 }  // namespace forerun
