@@ -92,12 +92,16 @@ ByteReader byte_reader(const ScaledMatrix& matrix) {
   };
 }
 
-// The name of a matrix's scales. Empty if it has none of its own.
+// The name of a matrix's scales. Empty if it has none.
 std::string scales_name(const StoredFiles& files, const std::string& name) {
   for (const std::string& scales : {name + "_scale", name + "_scale_inv", module_of(name) + "scale"}) {
     if (files.has(scales)) return scales;
   }
-  return "";
+  // The shards of Qwen4's n-gram table share one scale.
+  const std::size_t shard = name.rfind(".shard_");
+  if (shard == std::string::npos) return "";
+  const std::string shared = name.substr(0, shard) + ".weight_scale";
+  return files.has(shared) ? shared : "";
 }
 
 }  // namespace
@@ -118,7 +122,8 @@ MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int
     for (float& scale : matrix.scales) scale /= input_scale;
   }
   for (const char* suffix : {"_offset", "_zero_point"}) require_zeros(files, name + suffix);
-  for (const char* unused : {"input_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}) {
+  for (const char* unused :
+       {"input_scale", "activation_scale", "input_zero_point", "input_offset", "deq_scale", "quant_bias"}) {
     if (!files.has(module + unused)) continue;
     files.mark_taken(module + unused);
     notify("the checkpoint's fixed scales for activations are not used");

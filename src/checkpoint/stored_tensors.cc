@@ -95,7 +95,7 @@ class StoredTensors final : public Tensors {
     for (const std::string& name : files_.checkpoint.names()) {
       if (files_.taken.contains(name) || name.ends_with("rotary_emb.inv_freq") || name == "t2d") continue;
       if (name.ends_with(".k_scale") || name.ends_with(".v_scale")) continue;  // for an FP8 KV cache
-      if (is_dummy_bias(name)) continue;
+      if (is_dummy_bias(name) || is_router_bias_for_images(name)) continue;
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
       if (!covers(files_.prefix) || std::ranges::any_of(ignored_, covers)) continue;
       if (role_ == Role::kDrafter || name.starts_with("model.layers.") ||
@@ -127,6 +127,13 @@ class StoredTensors final : public Tensors {
   bool is_dummy_bias(const std::string& name) const {
     return name.ends_with(".bias") && files_.taken.contains(module_of(name) + "qweight") &&
            files_.is_zero(*files_.checkpoint.find(name));
+  }
+
+  // DeepSeek-V4 with vision has a second router bias for image tokens. Its hash layers store both biases,
+  // although they route text by token id.
+  bool is_router_bias_for_images(const std::string& name) const {
+    return name.ends_with(".gate.bias_vl") ||
+           (name.ends_with(".gate.bias") && files_.checkpoint.find(name + "_vl") != nullptr);
   }
 
   StoredFiles files_;

@@ -1,6 +1,6 @@
-// Granite MoE: GQA and MoE layers, with constant multipliers on the embedding, the attention scores, both
-// residual branches and the logits. Granite 4 adds a shared MLP, and may have Mamba-2 in place of attention,
-// no RoPE, or no experts.
+// Granite: GQA and an MLP or MoE, with constant multipliers on the embedding, the attention scores, both
+// residual branches and the logits. The hybrid Granite 4 adds a shared MLP, and may have Mamba-2 in place of
+// attention, no RoPE, or no experts.
 #include <nlohmann/json.hpp>
 
 #include "layers/moe.h"
@@ -15,7 +15,8 @@ struct GraniteLayer final : DecoderLayer {
     GqaConfig attention;
     std::optional<Mamba2Config> mamba;  // in place of the attention
     std::optional<MoeConfig> moe;       // its routing scale is the residual multiplier
-    std::optional<MlpConfig> shared;
+    std::optional<MlpConfig> shared;    // beside the experts, or alone
+    const char* shared_name = "shared_mlp";
     float residual_multiplier = 1;
   };
 
@@ -33,7 +34,7 @@ struct GraniteLayer final : DecoderLayer {
                       : std::make_unique<GqaAttention>(b / "self_attn", c.attention)),
         mlp_norm(b / "post_attention_layernorm", c.norm),
         moe(c.moe ? std::make_unique<Moe>(b / "block_sparse_moe", *c.moe) : nullptr),
-        shared(c.shared ? std::make_unique<Mlp>(b / "shared_mlp", *c.shared) : nullptr),
+        shared(c.shared ? std::make_unique<Mlp>(b / c.shared_name, *c.shared) : nullptr),
         residual_multiplier(c.residual_multiplier),
         branch(b.f32("branch", c.norm.size)) {}
 
@@ -102,6 +103,16 @@ constexpr const char* kGraniteDefaults =
     R"({"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2})";
 
 }  // namespace
+
+DecoderSpec read_granite(const ConfigFields& given) {
+  const ConfigFields fields = given.with_defaults(kGraniteDefaults);
+  const DecoderConfig c = read_granite_decoder(fields);
+  GraniteLayer::Config layer = read_granite_layer(fields, c, false);
+  layer.shared = {
+      .hidden = c.hidden, .intermediate = c.intermediate, .bias = fields.flag("mlp_bias").value_or(false)};
+  layer.shared_name = "mlp";
+  return decoder_of<GraniteLayer>(c, std::vector(c.num_layers, layer));
+}
 
 DecoderSpec read_granite_moe(const ConfigFields& given) {
   const ConfigFields fields = given.with_defaults(kGraniteDefaults);

@@ -26,9 +26,10 @@ LlamaConfig read_llama_config(const ConfigFields& given) {
 DecoderSpec read_llama(const ConfigFields& given) { return llama_decoder(read_llama_config(given)); }
 
 DecoderSpec read_mistral(const ConfigFields& given) {
+  // Ministral 8B is published under Mistral's name. As in transformers, layer_types tells them apart.
+  if (given.find("layer_types") != nullptr) return read_ministral(given);
   const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 131072})");
   LlamaConfig c{read_decoder_config(fields)};
-  if (fields.find("layer_types") != nullptr) fields.refuse("layer_types", "absent for this architecture");
   const int window = fields.is_null("sliding_window") ? 0 : fields.count("sliding_window", 4096);
   const GqaConfig attention = read_gqa(fields, c, window);
   for (int i = 0; i < c.num_layers; ++i) c.add_layer(attention);

@@ -177,6 +177,11 @@ FAMILIES = {
         | {"hybrid_override_pattern": "M*E", "num_hidden_layers": 3, "moe_latent_size": 20, "use_bias": True}
         | {"time_step_limit": (0.3, 1.0)},
     ),
+    "granite-dense": (
+        "granite",
+        {key: GRANITE[key] for key in GRANITE if "multiplier" in key}
+        | {"logits_scaling": 1.7, "mlp_bias": True},
+    ),
     "granite4": ("granitemoehybrid", GRANITE | {"num_local_experts": 6, "intermediate_size": 24}),
     "granite4-dense": (
         "granitemoehybrid",

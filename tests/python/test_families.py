@@ -7,9 +7,9 @@ import re
 import pytest
 import torch
 from command import few_sanitized, outputs
-from expert_models import load, make_family, save
+from expert_models import edit_tensors, load, make_family, save
 from family_models import FAMILIES, LONGROPE, make_multimodal, make_recent, round_to_mxfp4
-from oracle import LogitsOracle
+from oracle import LogitsOracle, relative_errors
 from test_experts import PROMPTS, check_exactness
 from test_models import our_logits
 from tiny_models import EOS, copy_model, edit_json
@@ -79,6 +79,8 @@ def test_the_text_part_of_a_multimodal_model(build, tmp_path, name, architecture
             ),
             ("minimax-m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 6}),
             ("smollm3", ["no_rope_layers", "layer_types"], {}),
+            ("ministral", [], {"architectures": ["MistralForCausalLM"]}),
+            ("ministral", [], {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}),
         ]
     ),
 )
@@ -86,6 +88,54 @@ def test_published_configs_say_the_same_in_other_keys(build, tmp_path, name, dro
     saved = save(make_recent(name), tmp_path / "saved")
     other = copy_model(saved, tmp_path, *dropped, **published)
     assert torch.equal(*(our_logits(build, folder, "cpu", PROMPTS[7:8]) for folder in (saved, other)))
+
+
+def assert_runs_as_dequantised(build, folder, quantise):
+    """`quantise(name)` gives the tensors that go beside a matrix in FP8, whose scale is 1/64, or None."""
+    exact = copy_model(folder, folder.parent)
+
+    def change(tensors, is_exact):
+        for name, values in list(tensors.items()):
+            if beside := quantise(name):
+                codes = (values * 64).to(torch.float8_e4m3fn)
+                tensors |= {name: codes.bfloat16() / 64} if is_exact else {name: codes} | beside
+        return tensors
+
+    edit_tensors(exact, lambda tensors: change(tensors, True))
+    edit_tensors(folder, lambda tensors: change(tensors, False))
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": None})
+    ours, expected = (our_logits(build, own, "cpu", PROMPTS[4:6]) for own in (folder, exact))
+    assert relative_errors(ours, expected).max() < 0.02
+
+
+def test_ministral_3_is_published_in_fp8_with_static_activation_scales(build, tmp_path):
+    def scales(name):
+        module, scale = name.removesuffix("weight"), torch.tensor(1 / 64).bfloat16()
+        return (
+            {module + "weight_scale_inv": scale, module + "activation_scale": scale}
+            if "_proj" in name
+            else None
+        )
+
+    assert_runs_as_dequantised(build, save(make_recent("ministral3"), tmp_path / "m"), scales)
+
+
+def test_the_fp8_shards_of_an_ngram_table_share_one_scale(build, tmp_path):
+    def scales(name):
+        table, is_shard, _ = name.partition(".shard_")
+        return {table + ".weight_scale": torch.tensor([1 / 64]).bfloat16()} if is_shard else None
+
+    folder = save(make_recent("qwen4-experts"), tmp_path / "m")
+    assert b".shard_3." in (folder / "model.safetensors").read_bytes()
+    assert_runs_as_dequantised(build, folder, scales)
+
+
+def test_deepseek_v4_with_vision_runs_without_the_router_biases_for_images(build, tmp_path):
+    folder = save(make_recent("deepseek-v4"), tmp_path)
+    expected = our_logits(build, folder, "cpu", PROMPTS[4:5])
+    names = ["0.ffn.gate.bias", *(f"{i}.ffn.gate.bias_vl" for i in range(4))]
+    edit_tensors(folder, lambda own: own | {f"model.layers.{name}": torch.randn(8) for name in names})
+    assert torch.equal(our_logits(build, folder, "cpu", PROMPTS[4:5]), expected)
 
 
 def test_kimi_is_deepseek_v3(build, tmp_path):

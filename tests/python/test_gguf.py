@@ -35,7 +35,7 @@ from test_models import (
 from test_tokenizer import probe  # noqa: F401
 from tiny_models import BOS, END_OF_TURN, EOS, TEMPLATE, VOCABULARY, make_model, save_tokenizer
 from tokenizer_families import FAMILIES, FRAGMENTS, byte_level_family, random_texts, split, template, words
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoModelForCausalLM
 
 # The bits per code, the group size, and the zero point (-1 if each group has its own offset).
@@ -443,6 +443,17 @@ def test_the_file_says_what_goes_around_a_text(probe, tmp_path):  # noqa: F811
     assert probe([{"load": str(path)}, requests[0]])[1] == [1, vocabulary["a"], 2]
 
 
+def test_phi_3_drops_the_white_space_after_its_role_tokens(probe, tmp_path):  # noqa: F811
+    oracle = Tokenizer.from_str(json.dumps(sentencepiece()))
+    oracle.add_special_tokens(
+        [AddedToken(token, rstrip=True, normalized=False) for token in ("<|user|>", "<|end|>")]
+    )
+    metadata = tokenizer_metadata(json.loads(oracle.to_str()), None, bos_token_id=1)
+    path = write(tmp_path / "m.gguf", metadata | {"general.architecture": "phi3"}, {})
+    text = "<s> <|user|>\nHello<|end|>\n<|user|>\n"
+    assert probe([{"load": str(path)}, {"encode": text, "special": True}])[1] == oracle.encode(text).ids
+
+
 class Twins:
     """A small model in a folder, and the metadata and tensors of a GGUF file with the same values."""
 
@@ -582,6 +593,7 @@ UP = "blk.1.ffn_up.weight"
         ({"llama.block_count": 1}, {}, "blk.1.attn_k.weight, for which its metadata has no place"),
         ({"llama.attention.head_count": [4, 2]}, {}, 'head_count is ["..."], but must be a whole number'),
         ({"llama.rope.freq_base": float("nan")}, {}, 'freq_base is "nan"'),
+        ({"llama.attention.causal": False}, {}, "causal is false, but must be true"),
         ({"llama.rope.dimension_count": 8}, {}, "16, the width of a key"),
         ({"llama.rope.scaling.attn_factor": 2.0}, {}, "attn_factor is 2.0, but must be 1"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "none, linear or yarn"),

@@ -95,10 +95,10 @@ MODELS = {
 }
 
 
-def made(name):
+def made(name, **more):
     _, model, changes = MODELS[name]
     make = make_recent if model in FAMILIES else expert_models.make_family
-    return make(model, **BLOCKS | changes)
+    return make(model, **BLOCKS | changes | more)
 
 
 def converted(name, folder, kind="Q8_0"):
@@ -136,6 +136,36 @@ def test_keys_that_early_files_lack(build, tmp_path, name, keys):
     metadata |= {f"{metadata['general.architecture']}.{key}": None for key in keys}
     tensors |= {own.replace("blk.2.", "blk.3."): tensors[own] for own in tensors if "blk.2.indexer" in own}
     assert_same_logits(build, write(tmp_path / "m.gguf", metadata, tensors), tmp_path / "folder")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "keys"),
+    few_sanitized(
+        [
+            (
+                "nemotron-moe",
+                {"layer_norm_epsilon": 0.1},
+                {"attention.layer_norm_rms_epsilon": None, "attention.layer_norm_epsilon": 0.1},
+            ),
+            (
+                "smollm3",
+                {"no_rope_layer_interval": 2},
+                {"attention.rope_pattern": [True, False] * 2 + [True]},
+            ),
+            (
+                "mixtral",
+                {"rope_parameters": expert_models.YARN | {"truncate": False}},
+                {"rope.scaling.yarn_truncate": False},
+            ),
+        ]
+    ),
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_keys_that_only_some_files_have(build, tmp_path, name, changes, keys):
+    folder = snap(expert_models.save(made(name, **changes), tmp_path / "folder"))
+    metadata, tensors = convert_folder(folder, MODELS[name][0])
+    metadata |= {f"{metadata['general.architecture']}.{key}": value for key, value in keys.items()}
+    assert_same_logits(build, write(tmp_path / "m.gguf", metadata, tensors), folder)
 
 
 DEEPSEEK_MTP = {

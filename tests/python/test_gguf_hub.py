@@ -1,9 +1,14 @@
 """owner/name:quant, against a mock hub."""
 
 import pytest
+import torch
+from gguf_files import convert, write
 from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 from mock_hub import REPO, Reply
+from test_gguf import MODELS, SMALL
 from test_hub import MODEL, asked, contents, hub, probe, spoil  # noqa: F401
+from test_models import our_logits
+from tiny_models import make_model
 
 PARTS = [f"Q8_0/m-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)]
 NAMES = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "m.f16.gguf", "m-BF16.gguf", "mmproj-F16.gguf", *PARTS]
@@ -39,12 +44,18 @@ def test_a_cached_file_does_not_stand_in_for_another(probe, files):  # noqa: F81
         assert probe.folder(f"{REPO}:{quant}") == probe.repo / "snapshots" / files / NAMES[name]
 
 
-def test_a_dynamic_quant_may_be_split_in_a_subfolder(hub, probe):  # noqa: F811
-    parts = [f"UD-Q2_K_XL/x-UD-Q2_K_XL-0000{i}-of-00002.gguf" for i in (1, 2)]
+def test_a_dynamic_quant_may_be_split_in_a_subfolder(build, hub, probe, tmp_path):  # noqa: F811
+    """The first part holds only the metadata."""
+    family, settings, kind, kinds = MODELS["qwen3moe-iq"]
+    model = convert(make_model(family, **SMALL | settings), lambda name: kinds.get(name.split(".")[-2], kind))
+    write(tmp_path / "x-UD-Q2_K_XL.gguf", *model, split_max_tensors=8, small_first_shard=True)
+    parts = {f"UD-Q2_K_XL/{path.name}": path.read_bytes() for path in sorted(tmp_path.glob("*.gguf"))}
     others = ["x-Q2_K.gguf", "x-Q2_K_L.gguf", "UD-IQ1_S/x-UD-IQ1_S-00001-of-00001.gguf"]
-    snapshot = probe.repo / "snapshots" / hub.publish({name: name.encode() for name in parts + others})
-    assert probe.folder(f"{REPO}:UD-Q2_K_XL") == snapshot / parts[0]
-    assert contents(snapshot) == {name: name.encode() for name in parts}
+    snapshot = probe.repo / "snapshots" / hub.publish(parts | {name: name.encode() for name in others})
+    first = probe.folder(f"{REPO}:UD-Q2_K_XL")
+    assert first == snapshot / min(parts) and contents(snapshot) == parts and len(parts) == 3
+    whole = write(tmp_path / "whole.gguf", *model)
+    assert torch.equal(*(our_logits(build, path, "cpu", [[1, 2, 3]]) for path in (first, whole)))
 
 
 def test_updates(hub, probe, files):  # noqa: F811

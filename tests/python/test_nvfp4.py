@@ -8,7 +8,9 @@ import pytest
 import torch
 from command import few_sanitized
 from expert_models import edit_tensors, load, make_family, save
-from oracle import assert_close, in_bf16
+from family_models import make_recent
+from oracle import assert_close, in_bf16, relative_errors
+from test_deepseek_v4 import EVERYTHING, PUBLISHED, publish, quantise_like_deepseek
 from test_gguf import bytes_on_a_cpu
 from test_models import MANY, PROMPTS, many_logits, our_logits, round_activations
 from test_ranks import REQUESTS, Ranks
@@ -136,6 +138,30 @@ def test_logits(build, request, tmp_path, device, model, form, attention):
     # A GPU rounds the inputs of FP8 weights to FP8, whose error could hide a wrong scale.
     ours = our_logits(build, tmp_path / "m", "cpu" if attention else device, MANY)
     assert_close(ours, many_logits(exact), many_logits(round_activations(in_bf16(exact), 32)), 1.5, 0.1 / 1.5)
+
+
+def test_deepseek_v4_with_nvfp4_experts_beside_fp8_layers(build, tmp_path):
+    """As NVIDIA publishes it: quant_method stays fp8, and the shared experts stay in FP8."""
+    sizes = {"hidden_size": 160, "moe_intermediate_size": 64, "intermediate_size": 64}
+    model = make_recent("deepseek-v4", **PUBLISHED | EVERYTHING | sizes)
+    folder, exact = (publish(save(model, tmp_path / name)) for name in ("quantised", "exact"))
+    plain = quantise_like_deepseek(folder, "fp4")
+
+    def change(tensors):
+        for name in [name for name in plain if ".experts." in name]:
+            parts, plain[name] = to_nvfp4(plain[name], "NVFP4")
+            del tensors[(module := name.removesuffix("weight")) + "scale"]
+            tensors |= {module + ending: part for ending, part in parts.items()}
+        return tensors
+
+    edit_tensors(folder, change)
+    edit_tensors(exact, lambda _: plain)
+    layers = {f"layers.{i}.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16} for i in range(4)}
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128], "moe_quant_algo": "NVFP4"}
+    config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    edit_json(folder / "config.json", quantization_config=config)
+    ours, expected = (our_logits(build, own, "cpu", SHORT) for own in (folder, exact))
+    assert relative_errors(ours, expected).max() < 0.1  # a wrong scale gives about 1
 
 
 def test_nvfp4_takes_5_bits_a_weight(forerun, tmp_path):

@@ -35,11 +35,19 @@ Json rope_of(const Fields& own) {
                                     {"beta_slow", "yarn_beta_slow"}}) {
     if (const auto value = own.number(std::string("rope.scaling.") + stored)) rope[key] = *value;
   }
+  if (const auto truncate = own.flag("rope.scaling.yarn_truncate")) rope["truncate"] = *truncate;
   return rope;
+}
+
+// The converter follows the config's spelling, so Nemotron's RMS norms may have LayerNorm's key.
+double norm_epsilon_of(const Fields& own) {
+  return own.positive("attention.layer_norm_rms_epsilon", own.number("attention.layer_norm_epsilon"));
 }
 
 // Refuses the keys that would change attention, unless the architecture has turned them into config fields.
 void check_unread_keys(const Fields& own, const Json& config) {
+  if (own.flag("attention.causal") == false)
+    own.refuse("attention.causal", "true, since decoders run causally");
   const Json& rope = config["rope_parameters"];
   if (!rope.contains("long_factor") && own.number("rope.scaling.attn_factor").value_or(1) != 1)
     own.refuse("rope.scaling.attn_factor", "1");
@@ -93,7 +101,7 @@ Json config_of(const File& file) {
               {"num_attention_heads", heads},
               {"head_dim", width},
               {"max_position_embeddings", own.count("context_length")},
-              {"rms_norm_eps", own.positive("attention.layer_norm_rms_epsilon")},
+              {"rms_norm_eps", norm_epsilon_of(own)},
               {"rope_parameters", rope_of(own)},
               {"tie_word_embeddings", file.find("output.weight") == nullptr},
               {"attention_bias", has_tensor_ending(file, ".attn_q.bias")},

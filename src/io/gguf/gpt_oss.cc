@@ -13,7 +13,8 @@ void add_gpt_oss(const File&, const Fields& own, Json& config) {
   add_experts(own, config);
   config["intermediate_size"] = own.count("expert_feed_forward_length");
   config["sliding_window"] = own.count("attention.sliding_window");
-  config["rope_parameters"]["truncate"] = false;  // as in the published config; GGUF has no key for it
+  config["rope_parameters"].emplace("truncate",
+                                    false);  // as in the published config; most files lack the key
   config["has_plain_experts"] = true;
 }
 

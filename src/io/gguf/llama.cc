@@ -26,6 +26,14 @@ void add_qwen3_moe(const File&, const Fields& own, Json& config) {
   config["norm_topk_prob"] = own.flag("expert_weights_norm").value_or(true);
 }
 
+// Only recent files say which layers have RoPE. In the others, every fourth layer lacks it.
+void add_smollm3(const File& file, const Fields& own, Json& config) {
+  if (own.find("attention.rope_pattern") == nullptr) return;
+  config["no_rope_layers"] = list_of(file, "attention.rope_pattern");
+  if (std::ssize(config["no_rope_layers"]) != own.count("block_count"))
+    own.refuse("attention.rope_pattern", "a flag for each layer");
+}
+
 void add_mistral3(const File&, const Fields& own, Json& config) {
   add_sliding_window(own, config);
   config["rope_parameters"].update(
@@ -74,7 +82,7 @@ Architectures llama_architectures() {
                         {"block_sparse_moe.experts.down_proj", "ffn_down_exps.weight"}};
   const Modules phi3{{"self_attn.qkv_proj", "attn_qkv"}, {"mlp.gate_up_proj", "ffn_up"}};
   return {{"llama", "llama", add_llama, paired_rows, mixtral},
-          {"smollm3", "smollm3", nullptr, paired_rows},  // no key says which layers lack RoPE: every fourth
+          {"smollm3", "smollm3", add_smollm3, paired_rows},
           {"mistral3", "ministral3", add_mistral3, paired_rows},
           {"phi3", "phi3", add_phi3, nullptr, phi3, "rope_factors_"},
           {"minimax-m2", "minimax_m2", add_minimax_m2, nullptr, mixtral},

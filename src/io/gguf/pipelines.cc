@@ -62,7 +62,9 @@ std::vector<PreTokenizerSpec> known_pre_tokenizers() {
       {{"smollm", "starcoder"}, {digit, gpt2}},
       {{"dbrx"}, {words(R"(\p{L})", digits)}},  // also Phi-4 and Granite 4
       // The converter writes smaug-bpe for SmolLM3, and joyai-llm for DeepSeek-V4.
-      {.names = {"smaug-bpe", "glm4"}, .patterns = {words(R"(\p{L})", digits)}, .ignores_merges = true},
+      {.names = {"smaug-bpe", "glm4", "glm5"},
+       .patterns = {words(R"(\p{L})", digits)},
+       .ignores_merges = true},
       {.names = {"llama-bpe", "llama3", "llama-v3"},
        .patterns = {words(R"(\p{L})", digits)},
        .ignores_merges = true,

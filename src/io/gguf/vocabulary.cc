@@ -128,6 +128,14 @@ Json post_processor(const Vocabulary& vocabulary, const Pipeline& pipeline) {
   return processor;
 }
 
+// Phi-3's tokenizer.json drops the white space after most added tokens, such as the newline that its template
+// writes after <|user|>. GGUF does not record that.
+bool strips_space_after(const Vocabulary& vocabulary, const Pipeline& pipeline, std::size_t id) {
+  constexpr std::array<std::string_view, 3> kExceptions{"<unk>", "<s>", "<|endoftext|>"};
+  return pipeline.is_sentencepiece && vocabulary.fields.text("general.architecture") == "phi3" &&
+         std::ranges::count(kExceptions, vocabulary.tokens[id]) == 0;
+}
+
 // The id at which model.vocab ends. Trailing added tokens are left out, so that they do not count when a
 // drafter's tokenizer is compared. Their ids continue from model.vocab's size, so it must have no gap.
 std::size_t end_of_table(const Vocabulary& vocabulary) {
@@ -159,8 +167,8 @@ std::string tokenizer_of(const File& file) {
     if (id < end && type != kUnused) add_item(table, fmt::format("{}:{}", token, id));
     if (type == kUnknown && pipeline.is_sentencepiece) unknown = token;
     if (vocabulary.is_added(id))
-      add_item(added, fmt::format(R"({{"content":{},"special":{},"normalized":false}})", token,
-                                  type != kUserDefined));
+      add_item(added, fmt::format(R"({{"content":{},"special":{},"rstrip":{},"normalized":false}})", token,
+                                  type != kUserDefined, strips_space_after(vocabulary, pipeline, id)));
   }
   std::string merges;
   if (!pipeline.merges_by_id)
