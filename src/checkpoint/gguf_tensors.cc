@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -91,7 +92,10 @@ class GgufTensors final : public Tensors {
     if (!architecture_.reads_mtp) set_mtp_aside();
   }
 
-  bool has(const std::string& name) const override { return file_.find(stored_names(name)[0]) != nullptr; }
+  bool has(const std::string& name) const override {
+    const std::string stored = stored_names(name)[0];
+    return file_.find(stored) != nullptr || map_.find_merged(stored);
+  }
   bool has_any(const std::string& prefix) const override {
     const auto [block, rest] = gguf::block_and_rest(prefix_ + prefix);
     if (std::ranges::count(set_aside_, block) > 0) return false;
@@ -209,9 +213,28 @@ class GgufTensors final : public Tensors {
          stored, tensor.type.name, fmt::join(supported, ", "));
   }
 
+  // Rows are whole blocks, so a part of a merged matrix can be read as a tensor of its own.
+  const gguf::Tensor& take_from_merged(const std::string& stored, const std::vector<std::int64_t>& shape) {
+    const std::optional<gguf::MergedMatrix> merged = map_.find_merged(stored);
+    if (!merged) refuse_missing(stored);
+    gguf::Tensor part = *file_.find(merged->name);
+    const std::int64_t all_rows = part.shape[0];
+    const std::int64_t cut = merged->is_second ? all_rows - shape[0] : shape[0];
+    if (part.shape.size() != 2 || part.shape[1] != shape.back() || shape[0] >= all_rows ||
+        cuts_.emplace(merged->name, cut).first->second != cut)
+      fail("{}: {} has the shape [{}], which does not fit the metadata; download or convert it again",
+           file_.name(), merged->name, fmt::join(part.shape, ", "));
+    const std::uint64_t row_bytes = part.bytes / all_rows;
+    if (merged->is_second) part.offset += cut * row_bytes;
+    part.bytes = shape[0] * row_bytes;
+    part.shape[0] = shape[0];
+    taken_.insert(merged->name);
+    return unmerged_.emplace(stored, std::move(part)).first->second;
+  }
+
   const gguf::Tensor& take_stored(const std::string& stored, const std::vector<std::int64_t>& shape) {
     const gguf::Tensor* tensor = file_.find(stored);
-    if (tensor == nullptr) refuse_missing(stored);
+    if (tensor == nullptr) return take_from_merged(stored, shape);
     if (!has_shape(*tensor, shape))
       fail("{}: {} has the shape [{}], but the metadata implies [{}]; download or convert it again",
            file_.name(), stored, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
@@ -296,6 +319,8 @@ class GgufTensors final : public Tensors {
   Json config_;
   Notify notify_;
   std::set<std::string> taken_;
+  std::map<std::string, gguf::Tensor> unmerged_;  // the parts of merged matrices
+  std::map<std::string, std::int64_t> cuts_;  // for each merged matrix, the row where its second part starts
   std::vector<std::string> ignored_;
   std::vector<std::string> set_aside_;  // blocks that has_any() does not see
 };

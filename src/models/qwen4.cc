@@ -101,8 +101,9 @@ DecoderSpec read_qwen4_layers(const ConfigFields& given, bool is_moe) {
   if (gate != "silu" && gate != "sigmoid") fields.refuse("output_gate_type", "silu or sigmoid");
   delta_net.has_sigmoid_gate = gate == "sigmoid";
 
-  const std::vector<std::string> types = read_layer_list(
-      fields, "layer_types", c.num_layers, {"linear_attention", "indexed_attention", "full_attention"});
+  const std::vector<std::string> types =
+      read_layer_list(fields, "layer_types", c.num_layers,
+                      {"linear_attention", "indexed_attention", "qwen_sparse_attention", "full_attention"});
   const Json with_ngrams = fields.json().value("ple_layer_ids", Json());  // counted from 1
   std::vector layers(c.num_layers, sparse);
   for (int i = 0; i < c.num_layers; ++i) {

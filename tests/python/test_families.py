@@ -79,6 +79,7 @@ def test_the_text_part_of_a_multimodal_model(build, tmp_path, name, architecture
             ),
             ("minimax-m2", ["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 6}),
             ("smollm3", ["no_rope_layers", "layer_types"], {}),
+            ("qwen4", [], {"layer_types": ["linear_attention", "qwen_sparse_attention"] * 2}),
             ("ministral", [], {"architectures": ["MistralForCausalLM"]}),
             ("ministral", [], {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}),
         ]

@@ -168,6 +168,31 @@ def test_keys_that_only_some_files_have(build, tmp_path, name, changes, keys):
     assert_same_logits(build, write(tmp_path / "m.gguf", metadata, tensors), folder)
 
 
+MERGES = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "hc_attn_down_inject": ("hc_attn_down", "hc_attn_inject"),
+    "hc_ffn_down_inject": ("hc_ffn_down", "hc_ffn_inject"),
+}
+
+
+def test_merged_matrices_read_as_their_parts(build, forerun, tmp_path):
+    metadata, tensors = converted("qwen4", tmp_path / "folder")
+    expected = our_logits(build, write(tmp_path / "parts.gguf", metadata, tensors), "cpu", PROMPTS[4:6])
+    for whole, (first, second) in MERGES.items():
+        for name in [name for name in tensors if f".{first}." in name]:
+            (upper, kind), (lower, _) = tensors.pop(name), tensors.pop(name.replace(first, second))
+            tensors[name.replace(first, whole)] = np.vstack([upper, lower]), kind
+    assert all(f"blk.0.{whole}.weight" in tensors for whole in MERGES)
+    assert torch.equal(
+        our_logits(build, write(tmp_path / "m.gguf", metadata, tensors), "cpu", PROMPTS[4:6]), expected
+    )
+
+    rows, kind = tensors[name := "blk.0.ssm_beta_alpha.weight"]
+    path = write(tmp_path / "short.gguf", metadata, tensors | {name: (rows[1:], kind)})
+    assert f"{name} has the shape [7, 64]" in forerun.refusal("run", path, "--input", "-")
+
+
 DEEPSEEK_MTP = {
     "layers": {"model.layers.1.": "model.layers.2."},
     "first": "model.layers.2.",

@@ -1,5 +1,9 @@
 #include "io/gguf/tensor_map.h"
 
+#include <fmt/core.h>
+
+#include <array>
+
 #include "io/gguf/metadata.h"
 
 namespace forerun::gguf {
@@ -31,6 +35,12 @@ const Modules kCommonModules{{"model.embed_tokens", "token_embd"},
                              {"shared_head.head", "nextn.shared_head_head"}};
 
 constexpr TwoParts kGateAndUp{"ffn_gate_up", "ffn_gate", "ffn_up"};
+
+// Recent files of Qwen3.5 and Qwen4 have these merged matrices.
+constexpr auto kMerges = std::to_array<TwoParts>({{"attn_qkv_gate", "attn_qkv", "attn_gate"},
+                                                  {"ssm_beta_alpha", "ssm_beta", "ssm_alpha"},
+                                                  {"hc_attn_down_inject", "hc_attn_down", "hc_attn_inject"},
+                                                  {"hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject"}});
 
 }  // namespace
 
@@ -69,6 +79,19 @@ std::vector<std::string> TensorMap::stored_names(const std::string& name) const 
               std::string(stored).replace(at, whole.size(), second)};
   }
   return {stored};
+}
+
+std::optional<MergedMatrix> TensorMap::find_merged(const std::string& stored) const {
+  for (const auto& [whole, first, second] : kMerges) {
+    for (const std::string_view part : {first, second}) {
+      const std::string ending = fmt::format(".{}.weight", part);
+      if (!stored.ends_with(ending)) continue;
+      const std::string name =
+          fmt::format("{}.{}.weight", stored.substr(0, stored.size() - ending.size()), whole);
+      if (file_.find(name) != nullptr) return MergedMatrix{name, part == second};
+    }
+  }
+  return std::nullopt;
 }
 
 std::vector<std::string> TensorMap::stored_prefixes(const std::string& prefix) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +12,12 @@ namespace forerun::gguf {
 // Splits "model.layers.3.mlp" into "blk.3." and "mlp". The first is empty for a name outside the layers.
 std::pair<std::string, std::string> block_and_rest(const std::string& name);
 
+// A stored matrix that has the rows of two matrices with the same input, one after the other.
+struct MergedMatrix {
+  std::string name;
+  bool is_second;  // the matrix that was asked for has the last rows
+};
+
 // Finds a file's tensors by their Hugging Face names. The file must outlive it.
 class TensorMap {
  public:
@@ -19,7 +26,9 @@ class TensorMap {
   // The name of the stored tensor, or those of its two parts. They need not be in the file. A name without a
   // GGUF counterpart is returned unchanged.
   std::vector<std::string> stored_names(const std::string& name) const;
-  // How the stored names of the tensors under `prefix` begin. Outside the layers, only lm_head has an answer.
+  // The file's merged matrix that holds the matrix `stored`, if there is one.
+  std::optional<MergedMatrix> find_merged(const std::string& stored) const;
+  // The prefixes of the stored names of all tensors under `prefix`. Outside the layers, only lm_head has any.
   std::vector<std::string> stored_prefixes(const std::string& prefix) const;
 
  private:
