@@ -7,7 +7,7 @@
 namespace forerun {
 namespace {
 
-// They apply in this order.
+// A stored prefix and its replacement. The replacements apply one after the other.
 constexpr auto kPrefixes = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"language_model.", ""},
     {"model.language_model.", "model."},
@@ -21,7 +21,8 @@ constexpr auto kPrefixes = std::to_array<std::pair<std::string_view, std::string
     {"model.hc_head.hc_", "model.hc_head_"},
 });
 
-// DeepSeek-V4's published names lack "model.". So do a drafter's, which must keep theirs.
+// DeepSeek-V4's published names lack "model.". This is not part of canonical_name(), because drafters have
+// such names too, and must keep them.
 std::string with_model_prefix(const std::string& name) {
   const bool lacks = name.starts_with("layers.") || name.starts_with("norm.") || name.starts_with("hc_head_");
   return lacks ? "model." + name : name;

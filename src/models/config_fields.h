@@ -30,7 +30,7 @@ class ConfigFields : public Fields {
   // `defaults` is a JSON object with values for fields that are absent or null: those of the family's config
   // class in transformers.
   ConfigFields with_defaults(const char* defaults) const;
-  // For a family that has its own `key` for a usual field: gives that field its value, if there is one.
+  // Copies the value of `key`, if there is one, to `usual`, the name that other families give that field.
   ConfigFields with_alias(const char* usual, const char* key) const;
 
  private:

@@ -14,8 +14,8 @@ MoeConfig read_deepseek_v3_moe(const Fields& fields, int hidden);
 // For each layer, whether it has an MLP in place of the MoE.
 std::vector<bool> read_dense_layers(const Fields& fields, int layers);
 
-// A decoder of `sparse` layers, some of them dense, and one more as its MTP layer. edit(i, config) may change
-// each.
+// A decoder whose layers, the MTP layer included, have the config `sparse`. Dense layers drop its MoE, and
+// edit(i, config) may change layer i further.
 template <class Layer>
 DecoderSpec deepseek_like_decoder(const Fields& fields, const DecoderConfig& c,
                                   const typename Layer::Config& sparse,

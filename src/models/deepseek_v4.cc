@@ -45,7 +45,7 @@ constexpr const char* kSlidingLayer = "sliding_attention";
 constexpr const char* kSparseLayer = "compressed_sparse_attention";
 constexpr const char* kHeavyLayer = "heavily_compressed_attention";
 
-// Published configs give each layer's compression ratio, and transformers saves their types.
+// A published config has compress_ratios. One that transformers has saved has layer_types instead.
 std::vector<std::string> read_v4_layer_types(const Fields& fields, int layers) {
   std::vector<std::string> types =
       read_layer_list(fields, "layer_types", layers, {kSlidingLayer, kSparseLayer, kHeavyLayer});
@@ -68,7 +68,8 @@ int read_ratio(const Fields& fields, const std::string& type) {
   return ratio;
 }
 
-// Layers with entries have their own base, and only they are scaled. Published configs have one rope_scaling.
+// Layers with compressed entries have their own RoPE base. A published config has one rope_scaling, which
+// applies only to those layers.
 Rope read_v4_rope(const ConfigFields& fields, bool has_entries, int rope_dim) {
   const int positions = fields.count("max_position_embeddings");
   const char* label = has_entries ? "compress" : "main";

@@ -18,7 +18,8 @@ std::vector<bool> read_conv_layers(const Fields& fields, int layers) {
   return is_conv;
 }
 
-// A dense model's config gives a width to start from, as Llama's first release did.
+// A dense model's config gives a nominal MLP width. As in the first Llama, the true width is two thirds of
+// that, scaled and rounded up.
 int read_lfm2_width(const Fields& fields, int given) {
   if (!fields.flag("block_auto_adjust_ff_dim").value_or(true)) return given;
   const int width = 2 * given / 3;

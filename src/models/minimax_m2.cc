@@ -1,5 +1,5 @@
-// MiniMax M2: GQA with partial RoPE and one norm over all query heads and one over all key heads, then
-// Mixtral's experts with sigmoid routing.
+// MiniMax M2: GQA with partial RoPE, and Mixtral's experts with sigmoid routing. The Q norm and the K norm
+// each span all heads.
 #include "models/llama.h"
 #include "models/registry.h"
 

@@ -1,5 +1,5 @@
-// Ministral: Mistral with a sliding window in some layers. Ministral 3: Mistral with YaRN, and with queries
-// that grow with their position. Mistral 3 is one of these, or Mistral, beside a vision tower.
+// Ministral is Mistral with a sliding window in only some layers. Ministral 3 is Mistral with YaRN, and with
+// queries scaled by their position. Mistral 3 adds a vision tower to either of them, or to Mistral.
 #include "models/llama.h"
 #include "models/registry.h"
 

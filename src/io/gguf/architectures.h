@@ -14,7 +14,8 @@ inline constexpr const char* kRopeDivisors = "rope_freqs.weight";
 
 // How a GGUF tensor differs from its Hugging Face counterpart. An empty member means no difference.
 struct Layout {
-  std::function<int(int)> stored_row;  // if the tensor is stored in two parts, among the rows of both
+  // A row's index in the file. For a tensor in two parts, it counts through the first and then the second.
+  std::function<int(int)> stored_row;
   std::vector<int> stored_inputs;      // for each equal group of input columns, its index in the file
   float (*original)(float) = nullptr;  // maps a vector's stored value to the Hugging Face one
   // The stored shapes of two parts, unless they are the halves of each matrix.
@@ -41,7 +42,7 @@ inline Modules combined(const Modules& prefixes, const Modules& endings) {
   return all;
 }
 
-// A file that lacks a tensor with `whole` in its name has two in its place, with `first` and `second`.
+// The GGUF module names of a matrix and of its two parts. A file has either the whole or the parts.
 struct TwoParts {
   std::string_view whole, first, second;
 };
@@ -58,8 +59,9 @@ struct Architecture {
   std::string_view unread;  // tensors with this in their names may stay unused
   TwoParts two_parts;       // besides the gate and up projections, which any file may split
   Modules dense_modules;    // these override `modules` in a file without experts
-  Modules outside_blocks;  // a layer's tensors that have no block: their whole names, or keys of the metadata
-  bool reads_mtp = true;   // else the blocks of an MTP layer are set aside
+  // A layer's tensors that GGUF stores outside its block. Each maps to a whole tensor name or a metadata key.
+  Modules outside_blocks;
+  bool reads_mtp = true;  // else the blocks of an MTP layer are set aside
 };
 
 using Architectures = std::vector<Architecture>;

@@ -1,4 +1,4 @@
-// DeepSeek V2 to V3.2 in GGUF, and Kimi K2 and the GLM models, which have their experts.
+// DeepSeek V2 to V3.2 in GGUF, and also Kimi K2 and GLM, which have the same kind of MoE.
 #include <nlohmann/json.hpp>
 
 #include "io/gguf/architectures.h"
@@ -40,7 +40,8 @@ void add_published_groups(Json& config) {
   }
 }
 
-// Some files leave the gating function out. Only V3's routing has a bias.
+// V2 and V3 share this architecture, and some files omit the gating function. So V3 is recognised by its
+// router's bias.
 void add_deepseek2(const File& file, const Fields& own, Json& config) {
   add_deepseek_moe(own, config);
   add_mla(own, config);
@@ -63,7 +64,8 @@ void add_glm_dsa(const File& file, const Fields& own, Json& config) {
   constexpr int kContextOfGlm52 = 1 << 20;
   add_deepseek32(file, own, config);
   if (own.find("attention.indexer.types") == nullptr) {
-    // Early files of GLM-5.2 do not say which layers share an indexer. Models before it share none.
+    // Early files do not say which layers share an indexer. GLM-5.2, recognised by its context length, shares
+    // them, and earlier models do not.
     if (own.count("context_length") >= kContextOfGlm52)
       config.update({{"index_topk_freq", 4}, {"index_skip_topk_offset", 3}});
     return;

@@ -8,7 +8,7 @@ namespace forerun::gguf {
 namespace {
 
 void add_gemma3(const File&, const Fields& own, Json& config) {
-  // No key has the scale of the attention scores. Only the 27B model's is not that of the head's width.
+  // GGUF has no key for query_pre_attn_scalar. It is the head dimension, except in the 27B model.
   constexpr int kLayersOf27B = 62;
   const int width = config["num_hidden_layers"] == kLayersOf27B
                         ? config["hidden_size"].get<int>() / config["num_attention_heads"].get<int>()

@@ -11,7 +11,8 @@
 namespace forerun::gguf {
 namespace {
 
-// A layer's kind shows in which of its sizes are 0.
+// A layer with an MLP width has an MLP or experts. Otherwise it is attention if it has KV heads, else
+// Mamba-2.
 void add_nemotron_layers(const File& file, const Fields& own, Json& config) {
   const std::vector<int> kv_heads = counts_by_layer(file, own, "attention.head_count_kv", 0);
   const std::vector<int> widths = counts_by_layer(file, own, "feed_forward_length", 0);

@@ -31,7 +31,6 @@ void add_delta_net(const Fields& own, int unit, Json& config) {
 
 void add_qwen35_experts(const Fields& own, Json& config) {
   config.update({{"intermediate_size", own.count("expert_feed_forward_length")},  // no layer has a dense MLP
-
                  {"num_experts", own.count("expert_count")},
                  {"num_experts_per_tok", own.count("expert_used_count")},
                  {"moe_intermediate_size", own.count("expert_feed_forward_length")},

@@ -52,7 +52,7 @@ struct Vocabulary {
   std::vector<int> types;
 };
 
-// The spellings of the tokens that end a turn. Some end it in one family and not in another.
+// The spellings of the tokens that end a turn. Some of them do so only in certain families.
 std::vector<std::string_view> stop_spellings(const Vocabulary& vocabulary) {
   const auto has = [&](std::string_view token, bool as_control = false) {
     const auto id = std::ranges::find(vocabulary.tokens, token) - vocabulary.tokens.begin();
