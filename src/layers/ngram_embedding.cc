@@ -4,33 +4,10 @@
 #include <climits>
 
 #include "base/fail.h"
+#include "layers/lookup_table.h"
 
 namespace forerun {
 namespace {
-
-// The table in plain bf16 rows. It has too many of them for a back end's packed formats.
-struct NgramTable final : Weight {
-  Memory memory;
-
-  NgramTable(Backend& backend, const MatrixSource& source)
-      : Weight({.outputs = source.rows, .inputs = source.cols}) {
-    if (bytes > backend.free_memory())
-      fail(
-          "not enough memory: an n-gram table takes {}, and {} is free on the device \"{}\"; free some or "
-          "use a smaller model",
-          format_bytes(static_cast<double>(bytes)), format_bytes(static_cast<double>(backend.free_memory())),
-          backend.traits().name);
-    memory = backend.allocate(bytes);
-    constexpr int kRows = 1 << 16;
-    std::vector<Bf16> part(std::size_t{1} * std::min(kRows, source.rows) * source.cols);
-    for (std::int64_t first = 0; first < source.rows; first += kRows) {
-      const auto count = static_cast<int>(std::min<std::int64_t>(kRows, source.rows - first));
-      source.values(static_cast<int>(first), count, part.data());
-      backend.upload(static_cast<Bf16*>(memory.get()) + first * source.cols, part.data(),
-                     sizeof(Bf16) * count * source.cols);
-    }
-  }
-};
 
 // Published files cut the table into shards.
 MatrixSource open_ngram_table(WeightLoader& loader, const std::string& prefix, int rows, int width) {
@@ -67,7 +44,7 @@ NgramEmbedding::NgramEmbedding(const Builder& b, const NgramConfig& c)
         static_cast<int>(round_up<std::int64_t>(load_hashes(loader, b / "ple_embedding"), c.table_multiple));
     const MatrixSource source =
         open_ngram_table(loader, b.name("ple_embedding.ngram_embedding."), rows, c.width / c.heads());
-    if (!table_) table_ = std::make_shared<NgramTable>(loader.backend(), source);
+    if (!table_) table_ = std::make_shared<LookupTable>(loader.backend(), source);
   });
 }
 
@@ -100,7 +77,7 @@ void NgramEmbedding::operator()(const Forward& f, Matrix streams) const {
   const Matrix gated = buffers.gated.first(streams.rows);
   NgramLookupOp lookup = lookup_;
   lookup.pass = state_.pass(f, buffers.raw);
-  lookup.table = static_cast<const Bf16*>(static_cast<const NgramTable&>(*table_).memory.get());
+  lookup.table = static_cast<const LookupTable&>(*table_).rows();
   lookup.out = buffers.embedded.first(streams.rows);
 
   f.enqueue(StoreTokenIdsOp{lookup.pass});

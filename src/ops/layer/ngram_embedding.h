@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/layer/short_conv.h"
+#include "ops/table_rows.h"
 
 // The ops of Qwen4's n-gram embedding. A token's raw inputs are those of the convolution, and then its id.
 namespace forerun {
@@ -33,7 +34,7 @@ struct NgramLookupOp {
   DeviceSpan<NgramHead> heads;
   std::uint64_t multipliers[kMaxNgram];  // by tokens back
   Token eos;
-  const Bf16* table;
+  TableRows table;
   Matrix out;
 
   int items() const { return out.rows * heads.size; }
@@ -53,9 +54,9 @@ struct NgramLookupOp {
       hash ^= token * multipliers[back];
     }
     const int width = out.cols / heads.size;
-    const Bf16* found = table + (head.first_row + hash % head.rows) * width;
+    const auto found = static_cast<std::int64_t>(head.first_row + hash % head.rows);
     for (int i = team.rank(); i < width; i += team.size())
-      store(out, row, item % heads.size * width + i, to_float(found[i]));
+      store(out, row, item % heads.size * width + i, table.at(found, i));
     if (team.rank() == 0 && item % heads.size == 0) recent.keep(id_channel);
   }
 };
