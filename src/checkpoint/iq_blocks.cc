@@ -1,6 +1,6 @@
 // Each struct has the layout of one of ggml's blocks of 256 weights. index(i) is its i-th grid row, and
 // signs(i) has a bit for each of the 8 weights from 8 i on. The step of its group i is
-// unit() * (2 * factor(i) + 1).
+// unit() * (2 * factor(i) + 1) / unit_divisor.
 #include "checkpoint/iq_blocks.h"
 
 #include <algorithm>
@@ -44,8 +44,9 @@ template <const std::string_view& kText, int kIndexBits, int kWidth>
 constexpr auto kRanks =
     parse_rows<1 << kIndexBits, kWidth>(kText, [](int, std::uint32_t rank) { return rank; });
 
-template <const std::string_view& kText, int kIndexBits, int kWidth>
-constexpr IqGrid kSignedGrid{kRanks<kText, kIndexBits, kWidth>.data(), kIndexBits, kWidth, true};
+template <const std::string_view& kText, int kIndexBits, int kWidth, int kUnitDivisor>
+constexpr IqGrid kSignedGrid{kRanks<kText, kIndexBits, kWidth>.data(), kIndexBits, kWidth, true,
+                             kUnitDivisor};
 
 constexpr IqGrid kIq1SGrid{kRanks<kIq1Rows, 11, 8>.data(), 11, 8, false};
 
@@ -54,7 +55,7 @@ constexpr IqGrid kIq1SGrid{kRanks<kIq1Rows, 11, 8>.data(), 11, 8, false};
 constexpr std::uint32_t kIq1MPlaces[2][3] = {{12, 3, 5}, {13, 11, 4}};
 constexpr auto kIq1MRows =
     parse_rows<4096, 8>(kIq1Rows, [](int row, int rank) { return kIq1MPlaces[row / 2048][rank]; });
-constexpr IqGrid kIq1MGrid{kIq1MRows.data(), 12, 8, false};
+constexpr IqGrid kIq1MGrid{kIq1MRows.data(), 12, 8, false, 8};
 
 // Field i of an array whose elements are filled from their lowest bits.
 template <int kBits, class T>
@@ -94,62 +95,62 @@ struct Iq1M {
   float unit() const {
     int half = 0;
     for (int i = 0; i < 4; ++i) half |= factors[i] >> 12 << 4 * i;
-    return half_to_float(half) / 8;
+    return half_to_float(half);
   }
   int index(int i) const { return indices[i] | field<4>(high_bits, i) << 8; }
   int factor(int i) const { return factors[i / 4] >> i % 4 * 3 & 7; }
 };
 
 struct Iq2Xxs {
-  static constexpr CodeFormat kFormat{4, 32, 128, &kIq2Table, 0, &kSignedGrid<kIq2XxsRows, 8, 8>};
+  static constexpr CodeFormat kFormat{4, 32, 128, &kIq2Table, 0, &kSignedGrid<kIq2XxsRows, 8, 8, 8>};
   std::uint16_t half;
   struct {
     Byte indices[4];
     SignsAndFactor rest;
   } groups[8];
 
-  float unit() const { return half_to_float(half) / 8; }
+  float unit() const { return half_to_float(half); }
   int index(int i) const { return groups[i / 4].indices[i % 4]; }
   int signs(int i) const { return groups[i / 4].rest.signs(i % 4); }
   int factor(int i) const { return groups[i].rest.factor(); }
 };
 
 struct Iq2Xs {
-  static constexpr CodeFormat kFormat{4, 16, 128, &kIq2Table, 0, &kSignedGrid<kIq2XsRows, 9, 8>};
+  static constexpr CodeFormat kFormat{4, 16, 128, &kIq2Table, 0, &kSignedGrid<kIq2XsRows, 9, 8, 8>};
   std::uint16_t half, indices_and_signs[32];
   Byte factors[8];
 
-  float unit() const { return half_to_float(half) / 8; }
+  float unit() const { return half_to_float(half); }
   int index(int i) const { return indices_and_signs[i] & 511; }
   int signs(int i) const { return with_eighth_sign(indices_and_signs[i] >> 9); }
   int factor(int i) const { return field<4>(factors, i); }
 };
 
 struct Iq2S {
-  static constexpr CodeFormat kFormat{4, 16, 128, &kIq2Table, 0, &kSignedGrid<kIq2SRows, 10, 8>};
+  static constexpr CodeFormat kFormat{4, 16, 128, &kIq2Table, 0, &kSignedGrid<kIq2SRows, 10, 8, 8>};
   std::uint16_t half;
   Byte indices[32], sign_bits[32], high_bits[8], factors[8];
 
-  float unit() const { return half_to_float(half) / 8; }
+  float unit() const { return half_to_float(half); }
   int index(int i) const { return indices[i] | field<2>(high_bits, i) << 8; }
   int signs(int i) const { return sign_bits[i]; }
   int factor(int i) const { return field<4>(factors, i); }
 };
 
 struct Iq3Xxs {
-  static constexpr CodeFormat kFormat{4, 32, 128, &kIq3XxsTable, 0, &kSignedGrid<kIq3XxsRows, 8, 4>};
+  static constexpr CodeFormat kFormat{4, 32, 128, &kIq3XxsTable, 0, &kSignedGrid<kIq3XxsRows, 8, 4, 4>};
   std::uint16_t half;
   Byte indices[64];
   SignsAndFactor groups[8];
 
-  float unit() const { return half_to_float(half) / 4; }
+  float unit() const { return half_to_float(half); }
   int index(int i) const { return indices[i]; }
   int signs(int i) const { return groups[i / 4].signs(i % 4); }
   int factor(int i) const { return groups[i].factor(); }
 };
 
 struct Iq3S {
-  static constexpr CodeFormat kFormat{4, 32, 128, &kIq3STable, 0, &kSignedGrid<kIq3SRows, 9, 4>};
+  static constexpr CodeFormat kFormat{4, 32, 128, &kIq3STable, 0, &kSignedGrid<kIq3SRows, 9, 4, 1>};
   std::uint16_t half;
   Byte indices[64], high_bits[8], sign_bits[32], factors[4];
 
@@ -182,7 +183,7 @@ void decode_codes(const Block& block, CodeRows out) {
 
 template <class Block>
 void decode_scales(const Block& block, CodeRows out) {
-  const float unit = block.unit();
+  const float unit = block.unit() / Block::kFormat.grid->unit_divisor;
   for (int i = 0; i < kSuperBlock / kLeastSpan; ++i) {
     const int group = i * kLeastSpan / Block::kFormat.span;
     out.units[i] = bits_of(unit);

@@ -27,11 +27,11 @@ class ClusterHead {
     SortByExpertOp group = group_;
     group.sources.size = places;
     backend.enqueue(MatmulOp{normed, model_.centroids->weight(), scores_.first(rows.size)});
-    backend.enqueue(MoeRouteOp{{model_.clusters, nullptr, rows, scores_, group.choices, sort_keys_},
-                               group,
-                               {normed, group.sources, inputs_}});
-    backend.enqueue(MatmulOp{
-        inputs_.first(places), *model_.head, results_.first(places), Write::kStore, {group.starts, true}});
+    backend.enqueue(RoutedMatmulOp{
+        {{model_.clusters, nullptr, rows, scores_, group.choices, sort_keys_},
+         group,
+         {normed, group.sources, inputs_}},
+        {inputs_.first(places), *model_.head, results_.first(places), Write::kStore, {group.starts, true}}});
     backend.enqueue(ScatterClusterLogitsOp{group.choices, results_, logits});
   }
 

@@ -54,7 +54,7 @@ CompressedAttention::CompressedAttention(const Builder& b, const CompressedAtten
       shape_(for_heads(c.kv, heads_).shape),
       epsilon_(c.norm.epsilon),
       kv_(b, for_heads(c.kv, heads_), c.norm),
-      query_down_(b, "wq_a", "q_norm", c.norm.size, {c.query_rank, epsilon_}),
+      latents_(b, {"wq_a", "q_norm", "wkv"}, c.norm.size, {c.query_rank, epsilon_}, shape_.v_dim),
       query_up_(b, "wq_b", heads_ * shape_.v_dim, c.query_rank),
       indexer_(shape_.index_heads > 0 ? std::make_unique<Indexer>(b / "indexer", c) : nullptr),
       output_down_(b, "wo_a", groups_ * c.output_rank, heads_.whole * shape_.v_dim / c.output_groups,
@@ -75,24 +75,24 @@ CompressedAttention::CompressedAttention(const Builder& b, const CompressedAtten
 CompressedAttention::~CompressedAttention() = default;
 
 void CompressedAttention::operator()(const Forward& f, const LinearInput& input, Output out) const {
-  const Matrix in = input.computed(f);
+  const Matrix in = input.values;
   const Buffers& buffers = f[buffers_];
   const Matrix rotations = f.workspace.rotations[kv_.rope()];
   const Matrix latent_out = buffers.latent_out.first(shape_.heads * in.rows);
   const Matrix grouped = buffers.grouped.first(groups_.count * in.rows);
   const Matrix attended = buffers.attended.first(in.rows);
 
-  kv_.store(f, in);
+  kv_.store(f, in, latents_.project(f, input));
   if (f.only_fills_caches) return;
-  const Matrix query_latent = query_down_(f, in);
+  const LinearInput query_latent = latents_.query_input(f, in);
+  f.enqueue(WindowMlaQueryOp{shape_, rotations, query_up_(f, query_latent, buffers.projected), epsilon_,
+                             buffers.queries});
   MlaAttentionOp attention = kv_.attention(f);
   attention.queries = buffers.queries.first(latent_out.rows);
   attention.scale = 1 / std::sqrt(static_cast<float>(shape_.v_dim));
   attention.sinks = sinks_;
   attention.out = latent_out;
-  if (indexer_) indexer_->select(f, in, query_latent, rotations, attention);
-  f.enqueue(WindowMlaQueryOp{shape_, rotations, query_up_(f, query_latent, buffers.projected), epsilon_,
-                             buffers.queries});
+  if (indexer_) indexer_->select(f, in, query_latent.values, rotations, attention);
   f.enqueue(attention);
   f.enqueue(InverseRopeOp{shape_, rotations, latent_out, grouped});
   f.enqueue(ConcatGroupsOp{output_down_(f, grouped, buffers.reduced), attended});

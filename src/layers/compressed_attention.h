@@ -22,7 +22,7 @@ class CompressedAttention final : public Attention {
   ~CompressedAttention() override;
 
   void operator()(const Forward& f, const LinearInput& in, Output out) const override;
-  void store_kv(const Forward& f, Matrix in) const override { kv_.store(f, in); }
+  void store_kv(const Forward& f, Matrix in) const override { kv_.store(f, in, latents_.project(f, in)); }
 
  private:
   struct Buffers;
@@ -33,7 +33,7 @@ class CompressedAttention final : public Attention {
   MlaShape shape_;
   float epsilon_;
   CompressedKv kv_;
-  QueryLatent query_down_;
+  MlaLatents latents_;
   Linear query_up_;
   std::unique_ptr<Indexer> indexer_;
   Linear output_down_;

@@ -54,12 +54,7 @@ DeviceTable<Bf16> of_layer(DeviceTable<Bf16> all, int cells, int layer) {
 }  // namespace
 
 CompressedKv::CompressedKv(const Builder& b, const CompressedKvConfig& c, const NormConfig& norm)
-    : config_(c),
-      rope_(b.rope(c.rope)),
-      window_(b.window(c.window)),
-      down_(b, "wkv", c.shape.v_dim, norm.size),
-      vectors_(b.f32("window vectors", c.shape.v_dim)),
-      space_(declare_mla_space(b, 2)) {
+    : config_(c), rope_(b.rope(c.rope)), window_(b.window(c.window)), space_(declare_mla_space(b, 2)) {
   check_mla_support(b, c.shape);
   if (const int cp = b.options().layout.cp; cp > 1)
     b.refuse_layout(fmt::format("--cp is {}, but compressed attention takes its tokens in order", cp));
@@ -120,11 +115,10 @@ DeviceTable<Bf16> CompressedKv::keys(const Forward& f) const {
   return of_layer(cells.keys, cells.key_cells, location_.layer);
 }
 
-void CompressedKv::store(const Forward& f, Matrix in) const {
+void CompressedKv::store(const Forward& f, Matrix in, Matrix vectors) const {
   const Batch batch = in_own_blocks(f, f.batch);
-  f.enqueue(WindowMlaStoreOp{config_.shape, batch.rows, f.workspace.rotations[rope_],
-                             down_(f, in, f[vectors_]), norm_.scale, norm_.epsilon, keys(f),
-                             config_.rounds_to_fp8});
+  f.enqueue(WindowMlaStoreOp{config_.shape, batch.rows, f.workspace.rotations[rope_], vectors, norm_.scale,
+                             norm_.epsilon, keys(f), config_.rounds_to_fp8});
   if (!compressor_inputs_) return;
   const CompressedCells& cells = f.caches.compressed[location_.cache];
   const DeviceTable<Bf16> cached = of_layer(cells.inputs, cells.token_cells, location_.layer);

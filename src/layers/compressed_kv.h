@@ -20,8 +20,8 @@ class CompressedKv {
   CompressedKv(const Builder& b, const CompressedKvConfig& config, const NormConfig& norm);
 
   int rope() const { return rope_; }
-  // Caches the rows' vectors, and the entries that they complete.
-  void store(const Forward& f, Matrix in) const;
+  // Caches the rows' vectors, and the entries that they complete. `in` is the layer's input.
+  void store(const Forward& f, Matrix in, Matrix vectors) const;
   // An op with the keys that each row sees. The caller adds the queries.
   MlaAttentionOp attention(const Forward& f) const;
 
@@ -34,11 +34,9 @@ class CompressedKv {
   int rope_;
   int window_;
   KvLocation location_;
-  Linear down_;
   Norm norm_;
   std::unique_ptr<Linear> compressor_inputs_;
   std::vector<Compressor> compressors_;  // attention's, then the indexer's
-  Scratch<Matrix> vectors_;
   Scratch<Matrix> inputs_;
   Scratch<AttentionSpace> space_;
 };

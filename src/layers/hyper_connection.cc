@@ -5,17 +5,20 @@
 namespace forerun {
 namespace {
 
-// An fp32 matrix as twice as many rows of bf16: its rounded values, and then their rounding errors.
-WeightSource split_into_bf16(const std::vector<float>& values, int rows) {
-  const auto parts = std::make_shared<std::vector<Bf16>>(2 * values.size());
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    (*parts)[i] = to_bf16(values[i]);
-    (*parts)[values.size() + i] = to_bf16(values[i] - to_float((*parts)[i]));
+// An fp32 matrix as rows of bf16. Each of `parts` blocks of its columns gives `rows` rounded rows, and then
+// as many of rounding errors.
+WeightSource split_into_bf16(const std::vector<float>& values, int rows, int parts) {
+  const auto split = std::make_shared<std::vector<Bf16>>(2 * values.size());
+  const int cols = static_cast<int>(values.size()) / rows / parts;
+  for (int i = 0; i < std::ssize(values); ++i) {
+    Bf16* rounded = &(*split)[(i / cols % parts * 2 * rows + i / cols / parts) * cols + i % cols];
+    *rounded = to_bf16(values[i]);
+    rounded[rows * cols] = to_bf16(values[i] - to_float(*rounded));
   }
-  const int cols = static_cast<int>(values.size()) / rows;
-  return {.outputs = 2 * rows, .inputs = cols, .read = [parts, cols](int first, int count, Bf16* out) {
-            std::copy_n(parts->begin() + first * cols, count * cols, out);
-          }};
+  return {
+      .outputs = 2 * rows * parts, .inputs = cols, .read = [split, cols](int first, int count, Bf16* out) {
+        std::copy_n(split->begin() + first * cols, count * cols, out);
+      }};
 }
 
 std::vector<LinearPart> gate_inputs(const StreamsConfig& c, HyperConnection::Use use) {
@@ -32,7 +35,9 @@ ManifoldHyperConnection::ManifoldHyperConnection(const Builder& b, const std::st
       logits_(use == Use::kOutput ? c.streams : (2 + c.streams) * c.streams),
       sinkhorn_rounds_(use == Use::kOutput ? 0 : c.sinkhorn_rounds),
       normed_(b.activations("normed streams", c.width())),
-      projected_(b.f32("stream logits", 2 * logits_)),
+      projected_(b.scratch(
+          fmt::format("stream logits {}", logits_),
+          [this, c](const ScratchAllocator& a) { return a.f32(2 * logits_ * c.streams, c.streams); })),
       input_(b.f32("stream mixture", c.norm.size)),
       mixes_(b.scratch("stream mixes",
                        [](const ScratchAllocator& a) { return a.arena.span<StreamMix>(a.sizes.rows); })) {
@@ -42,23 +47,29 @@ ManifoldHyperConnection::ManifoldHyperConnection(const Builder& b, const std::st
 
 void ManifoldHyperConnection::load(WeightLoader& loader, const std::string& name, const StreamsConfig& c) {
   norm_ = {loader.upload(std::vector(c.width(), 1.0F)).data, c.norm.epsilon};
-  loader.pack_later(projection_, split_into_bf16(loader.array(name + "_fn", {logits_, c.width()}), logits_));
+  // Few outputs of many inputs would keep most of a GPU idle, so there each stream is a row of its own.
+  const int parts = loader.backend().traits().runs_ahead() && c.norm.size % kStrideUnit == 0 ? c.streams : 1;
+  loader.pack_later(projection_,
+                    split_into_bf16(loader.array(name + "_fn", {logits_, c.width()}), logits_, parts));
   const std::vector<float> stored = loader.floats(name + "_scale", sinkhorn_rounds_ > 0 ? 3 : 1);
   std::vector<float> scales(logits_);
   for (int i = 0; i < logits_; ++i) scales[i] = stored[std::min(i / c.streams, 2)];
-  weights_ = {{}, loader.upload(scales).data, loader.vector(name + "_base", logits_), c.epsilon};
+  weights_ = {{}, parts, loader.upload(scales).data, loader.vector(name + "_base", logits_), c.epsilon};
 }
 
 Matrix ManifoldHyperConnection::read(const Forward& f, Matrix streams) const {
   const Matrix normed = f[normed_].first(streams.rows);
   ReadStreamsOp op{streams, weights_, f[input_].first(streams.rows)};
-  op.logits.projected = f[projected_].first(streams.rows);
+  const int parts = weights_.parts;
+  const Matrix cut{normed.data, normed.type, parts * normed.rows, normed.cols / parts, normed.stride / parts};
+  op.logits.projected = f[projected_].first(cut.rows).columns(0, projection_->cols);
   if (sinkhorn_rounds_ > 0) {
     op.mixes = f[mixes_].first(streams.rows);
     op.sinkhorn_rounds = sinkhorn_rounds_;
     op.cleared = branch(f, streams).to;
   }
-  f.enqueue(NormedMatmulOp{{streams, norm_, normed}, {normed, *projection_, op.logits.projected}});
+  f.enqueue(RmsNormOp{streams, norm_, normed});
+  f.enqueue(MatmulOp{cut, *projection_, op.logits.projected});
   f.enqueue(op);
   return op.input;
 }

@@ -45,6 +45,10 @@ void LayerStack::enqueue(const Op& op) const {
     enqueue(both->norm);
     return enqueue(both->matmul);
   }
+  if (const auto* both = std::get_if<RoutedMatmulOp>(&op); both != nullptr && observe_) {
+    enqueue(both->route);
+    return enqueue(both->matmul);
+  }
   if (const auto* matmul = std::get_if<MatmulOp>(&op); matmul != nullptr && observe_) observe_(*matmul);
   backend_->enqueue(op);
 }

@@ -1,6 +1,7 @@
 #include "layers/linear.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 namespace forerun {
@@ -23,13 +24,24 @@ LinearRows read_part(WeightLoader& loader, const std::string& prefix, const Line
   return outputs;
 }
 
-bool have_other_codes(const MatrixSource& a, const MatrixSource& b) {
-  return a.codes && b.codes && a.codes->format != b.codes->format;
+// Fusing two formats widens both. On a CPU a second matmul is cheaper than the extra bytes. On a GPU it is
+// not, so there only the low-bit formats stay apart.
+bool stay_apart(const MatrixSource& a, const MatrixSource& b, const BackendTraits& traits) {
+  if (!a.codes || !b.codes || a.codes->format == b.codes->format) return false;
+  return !traits.runs_ahead() || a.codes->format.is_low_bit() || b.codes->format.is_low_bit();
 }
 
 bool is_bf16(const MatrixSource& matrix) { return !matrix.codes && matrix.byte_format == Precision::kBf16; }
 
 }  // namespace
+
+bool have_one_format(const MatrixSource& a, const MatrixSource& b) {
+  const auto format_of = [](const MatrixSource& matrix) {
+    return std::tuple(matrix.byte_format, matrix.bytes != nullptr,
+                      matrix.codes ? matrix.codes->format : CodeFormat{});
+  };
+  return format_of(a) == format_of(b);
+}
 
 void LinearRows::append(LinearRows more) {
   std::ranges::move(more.matrices, std::back_inserter(matrices));
@@ -65,10 +77,7 @@ Linear::Linear(const Builder& b, std::vector<LinearPart> parts, Slice inputs, Li
 
 void Linear::load(WeightLoader& loader, const std::string& prefix, const std::vector<LinearPart>& parts,
                   Slice inputs, const LinearOptions& options) {
-  // Fusing two formats widens both. On a CPU a second matmul is cheaper than the extra bytes, and on a GPU it
-  // is not.
-  const bool may_split =
-      !loader.backend().traits().runs_ahead() && !options.gate && options.groups == 1 && !all_reduces_;
+  const bool may_split = !options.gate && options.groups == 1 && !all_reduces_;
   const auto first_bf16 = std::ssize(parts) - options.bf16_parts;
   LinearRows run;
   int first = 0;  // the run's first part
@@ -84,9 +93,13 @@ void Linear::load(WeightLoader& loader, const std::string& prefix, const std::ve
     const auto is_quantised = [&] {
       return loader.precision() != Precision::kBf16 || !std::ranges::all_of(run.matrices, is_bf16);
     };
-    const bool needs_own_weight = i > 0 && i == first_bf16 && (!is_aligned || is_quantised());
-    const bool saves_bytes =
-        i > 0 && may_split && is_aligned && have_other_codes(run.matrices.back(), next.matrices[0]);
+    const bool needs_own_weight =
+        i > 0 &&
+        (i == first_bf16 ? !is_aligned || is_quantised()
+                         : options.has_separable_parts &&
+                               (!is_aligned || !have_one_format(run.matrices.back(), next.matrices[0])));
+    const bool saves_bytes = i > 0 && may_split && is_aligned &&
+                             stay_apart(run.matrices.back(), next.matrices[0], loader.backend().traits());
     if (needs_own_weight || saves_bytes) {
       pack_run();
       first = i;

@@ -35,7 +35,11 @@ struct LinearOptions {
   std::vector<int> input_parts;
   // The last `bf16_parts` parts are never quantised. Their outputs start at the next multiple of kStrideUnit.
   int bf16_parts = 0;
+  // Every part's outputs start at such a multiple, and parts in different formats are never fused.
+  bool has_separable_parts = false;
 };
+
+bool have_one_format(const MatrixSource& a, const MatrixSource& b);
 
 // The rows of a linear layer before they are given a format: one part's, or those of several in order.
 struct LinearRows {

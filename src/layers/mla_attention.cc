@@ -144,7 +144,6 @@ MlaAttentionOp MlaKv::attention(const Forward& f, Matrix queries, float scale, M
 }
 
 struct MlaAttention::Buffers {
-  Matrix keys;
   Matrix projected;
   // The next four have a row for each pair of a head and a token.
   Matrix query_nope;  // the part of a query that RoPE leaves alone
@@ -203,19 +202,18 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
       shape_(with_heads(c.shape, heads_.count)),
       scale_(c.rope.mla_score_scale / std::sqrt(static_cast<float>(shape_.nope_dim + shape_.rope_dim))),
       kv_(b, shape_, c.rope),
-      kv_down_(b, "kv_a_proj_with_mqa", shape_.kv_lora_rank + shape_.rope_dim, c.hidden),
-      query_down_(c.query_rank > 0
-                      ? std::make_unique<QueryLatent>(b, "q_a_proj", "q_a_layernorm", c.hidden,
-                                                      NormConfig{c.query_rank, MlaStoreOp::kEpsilon})
-                      : nullptr),
-      queries_(b, query_down_ ? "q_b_proj" : "q_proj", heads_ * (shape_.nope_dim + shape_.rope_dim),
-               query_down_ ? c.query_rank : c.hidden),
+      latents_(b, {"q_a_proj", "q_a_layernorm", "kv_a_proj_with_mqa"}, c.hidden,
+               {c.query_rank, MlaStoreOp::kEpsilon}, shape_.kv_lora_rank + shape_.rope_dim),
+      queries_(b, c.query_rank > 0 ? "q_b_proj" : "q_proj", heads_ * (shape_.nope_dim + shape_.rope_dim),
+               c.query_rank > 0 ? c.query_rank : c.hidden),
       output_(b, "o_proj", c.hidden, heads_ * shape_.v_dim),
       indexer_(shape_.index_heads > 0 ? std::make_unique<Indexer>(b / "indexer", c) : nullptr),
       buffers_(b.scratch("mla", [s = shape_](const ScratchAllocator& a) {
-        return Buffers{a.f32(s.kv_lora_rank + s.rope_dim),     a.f32(s.heads * (s.nope_dim + s.rope_dim)),
-                       a.activations(s.nope_dim, s.heads),     a.f32(s.key_width(), s.heads),
-                       a.activations(s.kv_lora_rank, s.heads), a.f32(s.v_dim, s.heads),
+        return Buffers{a.f32(s.heads * (s.nope_dim + s.rope_dim)),
+                       a.activations(s.nope_dim, s.heads),
+                       a.f32(s.key_width(), s.heads),
+                       a.activations(s.kv_lora_rank, s.heads),
+                       a.f32(s.v_dim, s.heads),
                        a.activations(s.heads * s.v_dim)};
       })) {
   if (const int top_k = indexer_ ? shape_.index_top_k : c.reused_top_k; top_k > 0)
@@ -234,16 +232,17 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
 
 MlaAttention::~MlaAttention() = default;
 
-void MlaAttention::store_kv(const Forward& f, Matrix in) const {
+// Computes the latent vectors, and returns the op that stores the keys.
+MlaStoreOp MlaAttention::project_down(const Forward& f, const LinearInput& in) const {
   MlaStoreOp store{.shape = shape_,
                    .rows = f.batch.rows,
                    .rotations = f.workspace.rotations[kv_.rope()],
-                   .keys = kv_down_(f, in, f[buffers_].keys),
+                   .keys = latents_.project(f, in),
                    .scale = kv_norm_.scale,
                    .shift = kv_norm_.shift,
                    .cells = kv_.cells(f)};
   if (indexer_) {
-    store.index_keys = indexer_->keys(f, in, f[indexer_->buffers].keys);
+    store.index_keys = indexer_->keys(f, in.values, f[indexer_->buffers].keys);
     store.index_scale = indexer_->norm_scale;
     store.index_bias = indexer_->norm_bias;
   }
@@ -253,26 +252,33 @@ void MlaAttention::store_kv(const Forward& f, Matrix in) const {
     store.keys = context->gather(store.keys, 0, store.keys.cols);
     if (indexer_) store.index_keys = context->gather(store.index_keys, 0, store.index_keys.cols, 1);
   }
-  f.enqueue(store);
+  return store;
 }
 
+void MlaAttention::store_kv(const Forward& f, Matrix in) const { f.enqueue(project_down(f, in)); }
+
 void MlaAttention::operator()(const Forward& f, const LinearInput& input, Output out) const {
-  const Matrix in = input.computed(f);
+  const Matrix in = input.values;
   const Buffers& buffers = f[buffers_];
   const int head_rows = shape_.heads * in.rows;
   const Matrix queries = buffers.queries.first(head_rows);
   const Matrix latent_out = buffers.latent_out.first(head_rows);
   const Matrix attended = buffers.attended.first(in.rows);
 
-  store_kv(f, in);
-  if (f.only_fills_caches) return;
-  const Matrix query_input = query_down_ ? (*query_down_)(f, in) : in;
+  const MlaStoreOp store = project_down(f, input);
+  if (f.only_fills_caches) return f.enqueue(store);
+  const LinearInput query_input = latents_.query_input(f, in);
+  const MlaSplitQueryOp split{shape_, f.workspace.rotations[kv_.rope()],
+                              queries_(f, query_input, buffers.projected), buffers.query_nope, queries};
+  if (split.runs_in_warps()) {
+    f.enqueue(store);
+    f.enqueue(split);
+  } else {
+    f.enqueue(MlaPrepareOp{store, split});
+  }
   MlaAttentionOp attention = kv_.attention(f, queries, scale_, latent_out);
   if (selected_) attention.selected = f[*selected_];
-  if (indexer_) indexer_->select(f, in, query_input, kv_, attention.selected);
-  const Matrix projected = queries_(f, query_input, buffers.projected);
-  f.enqueue(
-      MlaSplitQueryOp{shape_, f.workspace.rotations[kv_.rope()], projected, buffers.query_nope, queries});
+  if (indexer_) indexer_->select(f, in, query_input.values, kv_, attention.selected);
   f.enqueue(MatmulOp{buffers.query_nope.first(head_rows), *key_up_, queries.columns(0, shape_.kv_lora_rank)});
   f.enqueue(attention);
   f.enqueue(MatmulOp{latent_out, *value_up_, buffers.values.first(head_rows)});

@@ -2,8 +2,7 @@
 
 #include <memory>
 
-#include "layers/linear.h"
-#include "layers/rms_norm.h"
+#include "layers/mla_latents.h"
 
 namespace forerun {
 
@@ -44,20 +43,6 @@ class MlaKv {
   Scratch<AttentionSpace> space_;
 };
 
-// The low-rank vector from which MLA projects its queries.
-struct QueryLatent {
-  Linear down;
-  RmsNorm norm;
-  Scratch<Matrix> latent;
-
-  QueryLatent(const Builder& b, const char* down_module, const char* norm_module, int hidden, NormConfig c)
-      : down(b, down_module, c.size, hidden),
-        norm(b / norm_module, c, "query latent"),
-        latent(b.f32("query latent", c.size)) {}
-
-  Matrix operator()(const Forward& f, Matrix in) const { return norm(f, down(f, in, f[latent])); }
-};
-
 // DeepSeek's multi-head latent attention (MLA), with V3.2's indexer for sparse attention. The KV
 // up-projection is always absorbed into the queries and the output, also in prefill: a token that was once
 // decoded may be prefilled again, and must get the same bits.
@@ -75,13 +60,14 @@ class MlaAttention final : public Attention {
   struct Buffers;
   struct Indexer;
 
+  MlaStoreOp project_down(const Forward& f, const LinearInput& in) const;
+
   Slice heads_;
   MlaShape shape_;
   float scale_;
   MlaKv kv_;
-  Linear kv_down_;
+  MlaLatents latents_;
   Norm kv_norm_;
-  std::unique_ptr<QueryLatent> query_down_;
   Linear queries_;
   WeightPtr key_up_;    // for each head: from a query to the latent space
   WeightPtr value_up_;  // for each head: from the latent space to a value

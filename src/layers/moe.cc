@@ -1,7 +1,6 @@
 #include "layers/moe.h"
 
 #include <algorithm>
-#include <tuple>
 
 namespace forerun {
 namespace {
@@ -40,14 +39,10 @@ std::vector<LinearPart> router_parts(const BuildOptions& options, const MoeConfi
 // Whether joining the shared expert's rows to the routed experts' costs no memory. Another format would widen
 // one of them, and a LoRA would take room for every expert.
 bool can_join(const LinearRows& routed, const LinearRows& shared) {
-  const auto format_of = [](const MatrixSource& matrix) {
-    return std::tuple(matrix.byte_format, matrix.bytes != nullptr,
-                      matrix.codes ? matrix.codes->format : CodeFormat{});
-  };
   const bool routed_have_lora =
       std::ranges::any_of(routed.matrices, [](const MatrixSource& matrix) { return !matrix.lora.empty(); });
   return std::ranges::all_of(shared.matrices, [&](const MatrixSource& own) {
-    return format_of(own) == format_of(routed.matrices[0]) && (own.lora.empty() || routed_have_lora);
+    return have_one_format(own, routed.matrices[0]) && (own.lora.empty() || routed_have_lora);
   });
 }
 
@@ -185,10 +180,11 @@ void Moe::operator()(const Forward& f, const LinearInput& in, Output out) const 
   add_routed(f, in.values, in, out.to);
   if (!shared_ || groups_shared_) return;
   const Matrix activated = shared_->activate(f, in.values);
-  if (shared_gate_)
+  if (shared_gate_) {
     f.enqueue(SigmoidGateOp{activated, (*shared_gate_)(f, in.values, f[shared_gate_logit_]), 0, 0});
-  if (router_.cols() > routing_.experts)
+  } else if (router_.cols() > routing_.experts) {
     f.enqueue(SigmoidGateOp{activated, f[buffers_].logits, routing_.experts, 0});
+  }
   shared_->down(f, activated, out);
 }
 
@@ -196,11 +192,12 @@ void Moe::add_routed(const Forward& f, Matrix in, const LinearInput& router_in, 
   const Buffers& buffers = f[buffers_];
   if (f.ranks() == nullptr) {
     const DeviceSpan<int> sources = buffers.sources.first(in.rows * routing_.choices());
-    f.enqueue(MoeRouteOp{run_router(f, router_in, f.batch.rows),
-                         sort_by_expert(f, choices(f), sources),
-                         {in, sources, buffers.inputs}});
+    const MoeRouteOp route{run_router(f, router_in, f.batch.rows),
+                           sort_by_expert(f, choices(f), sources),
+                           {in, sources, buffers.inputs}};
+    f.enqueue(RoutedMatmulOp{route, first_matmul(f, in.rows)});
     scale_weights(f, in.rows);
-    return run_experts(f, {choices(f), buffers.results, sum});
+    return finish_experts(f, {choices(f), buffers.results, sum});
   }
   const Matrix routed = router_in.computed(f);
   const auto route = [&](int first, int count) {
@@ -231,13 +228,18 @@ void Moe::scale_weights(const Forward& f, int rows) const {
   if (expert_scales_ != nullptr) f.enqueue(ScaleRoutingWeightsOp{f[buffers_].choices, rows, expert_scales_});
 }
 
-void Moe::run_experts(const Forward& f, const MoeCombineOp& combine) const {
+MatmulOp Moe::first_matmul(const Forward& f, int tokens) const {
+  const Buffers& buffers = f[buffers_];
+  const int rows = tokens * routing_.choices();
+  const Matrix up = gate_up_->gated ? buffers.intermediate : buffers.ungated;
+  return {buffers.inputs.first(rows), *gate_up_, up.first(rows), Write::kStore, {buffers.starts, true}};
+}
+
+void Moe::finish_experts(const Forward& f, const MoeCombineOp& combine) const {
   const Buffers& buffers = f[buffers_];
   const int rows = combine.out.rows * routing_.choices();
   const Matrix intermediate = buffers.intermediate.first(rows);
-  const Matrix up = gate_up_->gated ? intermediate : buffers.ungated.first(rows);
-  f.enqueue(MatmulOp{buffers.inputs.first(rows), *gate_up_, up, Write::kStore, {buffers.starts, true}});
-  if (!gate_up_->gated) f.enqueue(ActivationOp{activation_, up, intermediate});
+  if (!gate_up_->gated) f.enqueue(ActivationOp{activation_, buffers.ungated.first(rows), intermediate});
   f.enqueue(MatmulOp{intermediate, *down_, combine.results.first(rows), Write::kStore, {buffers.starts}});
   f.enqueue(combine);
 }
@@ -252,7 +254,8 @@ void Moe::serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) con
         KeepLocalExpertsOp{{choices[first], choices.row_bytes}, rows, experts_.first, experts_.count, own});
     f.enqueue(sort_by_expert(f, own, sources));
     f.enqueue(MoePermuteOp{in.from(first), sources, buffers.inputs});
-    run_experts(f, {own, buffers.results, out.from(first).first(rows), false});
+    f.enqueue(first_matmul(f, rows));
+    finish_experts(f, {own, buffers.results, out.from(first).first(rows), false});
   }
 }
 

@@ -87,7 +87,8 @@ class Moe final : public Sublayer {
   SortByExpertOp sort_by_expert(const Forward& f, DeviceTable<ExpertChoice> chosen,
                                 DeviceSpan<int> sources) const;
   void scale_weights(const Forward& f, int rows) const;
-  void run_experts(const Forward& f, const MoeCombineOp& combine) const;
+  MatmulOp first_matmul(const Forward& f, int tokens) const;
+  void finish_experts(const Forward& f, const MoeCombineOp& combine) const;
   void serve(const Forward& f, Matrix in, ChoiceRows choices, Matrix out) const;
 
   Routing routing_;
@@ -102,7 +103,7 @@ class Moe final : public Sublayer {
   Scratch<Buffers> buffers_;
   bool groups_shared_ = false;
   std::unique_ptr<Mlp> shared_;          // unused if groups_shared_
-  std::unique_ptr<Linear> shared_gate_;  // only with several ranks
+  std::unique_ptr<Linear> shared_gate_;  // only with several ranks, whose routers see only some rows
   Scratch<Matrix> shared_gate_logit_;
 };
 

@@ -29,9 +29,10 @@ struct IqGrid {
   // A row's values are codes, or places in the format's table. The first four are in the low halves of the
   // bytes, and any others in the high halves.
   const std::uint32_t* rows;
-  int index_bits;  // 8 to 12
-  int width;       // the values in a row
-  bool has_signs;  // each weight also has a sign, which is bit 3 of its place in the table
+  int index_bits;          // 8 to 12
+  int width;               // the values in a row
+  bool has_signs;          // each weight also has a sign, which is bit 3 of its place in the table
+  float unit_divisor = 1;  // a unit is an fp16 divided by this power of two
 };
 constexpr int kLeastGridWidth = 4;
 // The bit at which value `i` begins in its row of an IqGrid. It repeats every 8 values.
@@ -48,6 +49,9 @@ struct CodeFormat {
   const IqGrid* grid = nullptr;  // a back end may store the indices in place of the codes
 
   bool operator==(const CodeFormat&) const = default;
+
+  // IQ1 to IQ3, Q2_K and Q3_K. People choose them to fit a model in memory, so no back end widens them.
+  bool is_low_bit() const { return grid != nullptr || (factor_bits > 0 && bits < 4); }
 
   // The 32-bit words for 64 inputs, with their steps and lows in bf16.
   HOST_DEVICE int words_of_group() const { return 2 * bits + (zero < 0 ? 64 : 32) / span; }

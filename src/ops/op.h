@@ -51,13 +51,13 @@ namespace forerun {
 using Op = std::variant<
     // Kernel ops.
     EmbedOp, RmsNormOp, CopyRowsOp, MatmulOp, NormedMatmulOp, RopeAndStoreKvOp, AttentionOp, MoveKvOp,
-    MlaAttentionOp, IndexerTopKOp, MoeRouteOp, CausalConvOp, DeltaRuleOp, FinishDeltaRuleOp, LookupOp, DraftTopKOp,
-    ExpandTreeOp, TrimTreesOp, SampleOp, LogprobsOp,
+    MlaAttentionOp, IndexerTopKOp, MoeRouteOp, RoutedMatmulOp, CausalConvOp, DeltaRuleOp, FinishDeltaRuleOp, LookupOp,
+    DraftTopKOp, ExpandTreeOp, TrimTreesOp, SampleOp, LogprobsOp,
     // Portable ops of layers: element-wise, attention, recurrent, MoE and hyper-connections.
     ScaleAddOp, ZeroOp, ZeroFirstPositionOp, SigmoidGateOp, ActivationOp, SoftcapOp, PerLayerInputOp, SumSquaresOp,
     GroupRmsNormOp,
-    RopeTableOp, ScaleQueriesOp, MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaMoveKvOp, ConcatGroupsOp,
-    IndexerRopeOp, WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, StoreCellsOp, CompressOp,
+    RopeTableOp, ScaleQueriesOp, MapToWindowBlocksOp, MlaStoreOp, MlaSplitQueryOp, MlaPrepareOp, MlaMoveKvOp,
+    ConcatGroupsOp, IndexerRopeOp, WindowMlaStoreOp, WindowMlaQueryOp, InverseRopeOp, StoreCellsOp, CompressOp,
     SparseStoreKvOp, SparseQueryOp, GateHeadsOp,
     SaveDeltaInputsOp, CopyStateOp, MambaGateOp, ShortConvOp, StoreTokenIdsOp, NgramLookupOp, NgramGateOp, NgramConvOp,
     RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,

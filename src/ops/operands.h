@@ -59,6 +59,15 @@ struct WeightSource {
 
   int cols() const { return gated ? outputs / 2 : outputs; }
   int bits() const { return codes.read ? codes.format.bits : bits_in(precision); }
+  // For kCodes with a gate: the smallest format that holds all groups' gates (half 0), or their up
+  // projections.
+  CodeFormat format_of_half(int half) const {
+    CodeFormat format = codes.format_of(half * cols(), cols());
+    for (int group = 1; group < groups; ++group)
+      format = format.with(codes.format_of((2 * group + half) * cols(), cols()));
+    format.span = lesser(format.span, 32);
+    return format;
+  }
   std::size_t bytes() const { return base_bytes() + lora_bytes(); }
   std::size_t lora_bytes() const {
     return lora.empty() ? 0 : sizeof(Bf16) * groups * StackedLora::rank_of(*this) * (outputs + inputs);

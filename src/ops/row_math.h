@@ -4,17 +4,33 @@
 
 #include "base/bf16.h"
 #include "base/views.h"
+#include "ops/team.h"
 
 // Arithmetic that several portable ops share.
 namespace forerun {
 
-HOST_DEVICE inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+// On a GPU, an exact division branches, so that several cannot overlap.
+HOST_DEVICE inline float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
+HOST_DEVICE inline float sigmoid(float x) { return reciprocal(1 + expf(-x)); }
 HOST_DEVICE inline float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
+// Two values that map_range() reads together.
+struct TwoFloats {
+  float first;
+  float second;
+};
 
 // 1 / sqrt(mean((values - mean)^2) + epsilon): the factor of an RMSNorm, or with a mean of a LayerNorm.
 HOST_DEVICE float inverse_rms(auto& team, const float* values, int count, float mean, float epsilon) {
   float squares = 0;
-  for (int i = team.rank(); i < count; i += team.size()) squares += (values[i] - mean) * (values[i] - mean);
+  map_range(team, 0, count, [&](int i) { return values[i] - mean; }, [&](int, float x) { squares += x * x; });
   return 1 / sqrtf(team.sum(squares) / static_cast<float>(count) + epsilon);
 }
 

@@ -10,6 +10,8 @@ namespace forerun {
 // the team is a warp, a thread block or a thread block cluster. SoloTeam, a single thread, documents the
 // interface.
 struct SoloTeam {
+  static constexpr int kLoadsInFlight = 1;  // see map_range()
+
   static int rank() { return 0; }
   static int size() { return 1; }
   static void sync() {}
@@ -35,6 +37,8 @@ struct SoloTeam {
 
   // A ReadsAhead op calls this before it touches anything that earlier ops of its pass write.
   static void await_inputs() {}
+  // Brings values into a GPU's L1 cache. They must be final: weights, or inputs after await_inputs().
+  static void prefetch(const float* /*values*/, int /*count*/) {}
 
   // A GPU may give a row of logits to a cluster of thread blocks. Each block() is a team itself, with its own
   // copy of the shared data. of_first_block() returns the first block's copy.
@@ -59,9 +63,31 @@ struct SoloTeam {
 template <class T>
 concept ReadsAhead = T::kReadsAhead;
 
+// An op that may ask a GPU for a warp as its team, in place of a thread block. If the op has sums, its answer
+// must not depend on the batch, since their order does depend on the team.
+template <class T>
+concept MayRunInWarps = requires(const T& op) { op.runs_in_warps(); };
+// From this many small items on, blocks would take longer to start than to run.
+constexpr int kManyItems = 2048;
+
 // An op that `forerun bench --profile` counts as bookkeeping, and not with the layers.
 template <class T>
 concept IsBookkeeping = T::kIsBookkeeping;
+
+// Calls use(i, read(i)) for this thread's share of a range. A GPU thread makes several reads before it uses
+// the first, since it would otherwise wait for the memory each time.
+template <class Team>
+HOST_DEVICE void map_range(Team& team, int first, int end, auto read, auto use) {
+  constexpr int kAtOnce = Team::kLoadsInFlight;
+  for (int i = first + team.rank(); i < end; i += kAtOnce * team.size()) {
+    decltype(read(i)) values[kAtOnce]{read(i)};
+    for (int k = 1; k < kAtOnce; ++k) values[k] = read(lesser(i + k * team.size(), end - 1));
+    use(i, values[0]);
+    for (int k = 1; k < kAtOnce; ++k) {
+      if (i + k * team.size() < end) use(i + k * team.size(), values[k]);
+    }
+  }
+}
 
 // One thread's contiguous share of `count` items.
 struct ThreadRange {

@@ -50,6 +50,19 @@ const IqGrid* random_grid() {
 constexpr CodeTable kSignedTable =
     around_128({1, 3, 8, 20, 25, 43, 52, 62, -1, -3, -8, -20, -25, -43, -52, -62});
 
+// IQ1_M's grid has all rows of -1, 0 and 1 with 1/8 added, and then with 1/8 subtracted.
+constexpr CodeTable kEighths = around_128({-7, 1, 9, 17, -9, -1, 7, 15});
+const IqGrid* random_grid_in_eighths() {
+  static const std::vector<std::uint32_t> rows = [] {
+    std::vector<std::uint32_t> all(4096);
+    for (int i = 0; i < std::ssize(all); ++i)
+      all[i] = (random_word(12, i % 2048) & 0x33333333) | i / 2048 * 0x44444444;
+    return all;
+  }();
+  static const IqGrid grid{rows.data(), 12, 8, false, 8};
+  return &grid;
+}
+
 // One weight of a format with a grid. `own` starts at the weight's input.
 void set_grid_weight(CodeFormat format, int row, int input, CodeRows own) {
   const IqGrid& grid = *format.grid;
@@ -61,7 +74,7 @@ void set_grid_weight(CodeFormat format, int row, int input, CodeRows own) {
   const std::uint32_t of_span = random_word(~row, input / format.span);
   const float unit = std::ldexp(static_cast<float>(random_word(row, ~(input / kSuperBlock)) % 4) - 1, -12);
   *own.units = bits_of(unit);
-  *own.steps = unit * static_cast<float>(of_span % (format.zero < 0 ? 8 : 16) * 2 + 1);
+  *own.steps = unit * static_cast<float>(of_span % (grid.has_signs ? 16 : 8) * 2 + 1);
   *own.lows = *own.steps * (format.zero >= 0        ? static_cast<float>(-format.zero)
                             : of_span / 16 % 2 == 0 ? -0.875F
                                                     : -1.125F);
@@ -238,7 +251,11 @@ const Linear kLayers[] = {
      .inputs = 512,
      .precision = Precision::kCodes,
      .codes = {2, 32, -1, nullptr, 0, random_grid<11, 8, false, 0x33333333>()}},
-    with_grid(19, 16, random_grid<12, 8, false, 0xffffffff>()),
+    {.cols = 19,
+     .inputs = 512,
+     .gated = true,
+     .precision = Precision::kCodes,
+     .codes = {4, 16, 128, &kEighths, 0, random_grid_in_eighths()}},
     with_grid(50, 32, random_grid<8, 8, true, 0x77777777>()),
     with_grid(3, 16, random_grid<9, 8, true, 0x77777777>()),
     with_grid(3, 16, random_grid<10, 8, true, 0x77777777>()),
@@ -285,9 +302,25 @@ TEST_P(MatmulOpTest, StoresQ4KInAsManyBytesAsItsFile) {
   EXPECT_LE(relative_error(layer.multiply(backend(), *weight, 1), expected), layer.tolerance(backend()));
 }
 
+TEST_P(MatmulOpTest, StoresLowBitFormatsInAboutTheBytesOfTheirFiles) {
+  // Q2_K, Q3_K, IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS and IQ3_S, as in kLayers.
+  constexpr int kBlockBytes[] = {84, 110, 50, 56, 66, 74, 82, 98, 110};
+  const int* bytes = kBlockBytes;
+  for (Linear layer : kLayers) {
+    if (!layer.codes.is_low_bit()) continue;
+    layer.cols = 48, layer.inputs = kSuperBlock, layer.gated = false;
+    const auto weight = layer.pack(backend());
+    EXPECT_LE(weight->bytes, 1.1 * 48 * *bytes) << *bytes;
+    EXPECT_LE(relative_error(layer.multiply(backend(), *weight, 1),
+                             layer.multiply(*reference_, *layer.pack_like(backend(), *reference_), 1)),
+              layer.tolerance(backend()));
+    ++bytes;
+  }
+  EXPECT_EQ(bytes, std::end(kBlockBytes));
+}
+
 TEST_P(MatmulOpTest, KeepsAGateAndItsUpProjectionInTheirOwnFormats) {
-  if (backend().traits().name != "cpu") GTEST_SKIP() << "only the CPU has a format for each of the two";
-  constexpr int kCols = 50;
+  constexpr int kCols = 48;
   const CodedMatrix gate = random_codes({4, 32, -1, nullptr, 6}, kSuperBlock);
   const CodedMatrix up =
       random_codes(with_grid(0, 16, random_grid<9, 8, true, 0x77777777>()).codes, kSuperBlock);
@@ -305,7 +338,11 @@ TEST_P(MatmulOpTest, KeepsAGateAndItsUpProjectionInTheirOwnFormats) {
   };
   source.codes.format_of_rows = [&](int first, int) { return (first < kCols ? gate : up).format; };
   const auto weight = backend().pack(source);
-  EXPECT_EQ(weight->bytes, kCols * (144 + 80));
+  const bool is_cuda = GetParam() == "cuda";
+  EXPECT_EQ(weight->bytes, kCols * ((is_cuda ? 160 : 144) + 80));
+  if (is_cuda)
+    source.precision = Precision::kBf16,
+    source.read = widened(std::exchange(source.codes, {}).read, kSuperBlock);
   const auto plain = reference_->pack(source);
   for (const int rows : {1, 70})
     EXPECT_LE(
@@ -351,6 +388,7 @@ TEST_P(MatmulOpTest, GivesTheSameBitsInTheWideSchedule) {
         Linear{1030, 1500, true, true, Write::kStore, Precision::kInt8},
         Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = {6, 16, 32}},
         Linear{.cols = 2100, .inputs = 1056, .precision = Precision::kCodes, .codes = kMxfp4},
+        with_grid(2100, 16, random_grid<10, 8, true, 0x77777777>()),
         Linear{.cols = 2100, .inputs = 2100, .precision = Precision::kFp8, .one_scale = true},
         Linear{.cols = 4100, .inputs = 300, .gated = true, .precision = Precision::kFp8, .one_scale = true},
         Linear{12'340, 150, true, true}}) {

@@ -11,11 +11,14 @@ namespace {
 // A batch of a tree, a prompt chunk and a padding row, over an MLA cache of random values.
 class MlaScene {
  public:
-  MlaScene(Backend& backend, MlaShape shape) : stage(backend, 2, 1100), shape_(shape) {
+  MlaScene(Backend& backend, MlaShape shape, int cached = 0, int chunk = 21)
+      : stage(backend, 2, std::max(1100, cached + chunk + 20)),
+        shape_(shape),
+        max_length_(std::max(1100, cached + chunk + 20)) {
     std::mt19937 random(1);
     Part tree = decoding(std::vector<Token>(shape.index_top_k > 0 ? 1000 : 300));
     grow_randomly(tree.tree, 12, 50, random);
-    batch = stage.lay_out({tree, prefilling(std::vector<Token>(30), 0, 21)}, 1);
+    batch = stage.lay_out({tree, prefilling(std::vector<Token>(cached + chunk + 9), cached, chunk)}, 1);
     stored = random_rows(2, stage.blocks * kBlockTokens, shape.cell_width());
     cells = {static_cast<Bf16*>(upload_rows(backend, stage.arena, DType::kBf16, stored).data),
              shape.cell_width()};
@@ -53,7 +56,8 @@ class MlaScene {
         batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
         shape_.index_top_k > 0 ? select() : DeviceTable<int>{}, window,
         has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
-        stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = 1100})), 1100, entries_});
+        stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = max_length_})), max_length_,
+        entries_});
     return download_rows(stage.backend, out);
   }
 
@@ -64,6 +68,7 @@ class MlaScene {
 
  private:
   MlaShape shape_;
+  int max_length_;
   EntryMap entries_;
 };
 
@@ -144,6 +149,24 @@ TEST_P(MlaAttentionOpTest, GivesAHeadTheSameBitsAmongManyHeads) {
       many.resize(few.size());
       EXPECT_EQ(many, few);
     }
+  }
+}
+
+// CUDA splits longer lists of keys into more shares, and its kernel for many rows takes several rows of a
+// prompt at once. Each chunk crosses a length at which the shares change.
+TEST_P(MlaAttentionOpTest, GivesAPromptsRowsTheSameBitsTogetherAndAlone) {
+  if (GetParam() != "cuda") GTEST_SKIP() << "only CUDA has a second kernel";
+  for (const auto& [heads, cached] : {std::pair{20, 0}, {5, 700}, {16, 7500}}) {
+    const MlaShape shape{.heads = heads, .kv_lora_rank = 64, .rope_dim = 16};
+    const int chunk = 70 * (64 / heads);
+    MlaScene together(backend(), shape, cached, chunk);
+    together.batch.prefill_rows = chunk;
+    const Rows all = together.attend(0, true);
+    EXPECT_LE(relative_error(all, MlaScene(*reference_, shape, cached, chunk).attend(0, true)),
+              2 * tolerance_of(DType::kBf16));
+    // A window beyond the context changes no list of keys, but keeps the rows apart. Up to 16 heads
+    // then take the kernel for few rows.
+    EXPECT_TRUE(MlaScene(backend(), shape, cached, chunk).attend(1 << 20, true) == all) << heads << " heads";
   }
 }
 

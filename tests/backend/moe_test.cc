@@ -112,7 +112,7 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
                    .kept_groups = 2,
                    .group_best = 2};
   };
-  // CUDA has a fused kernel for up to 32 rows, specialised for 32, 64, 128 and 256 experts.
+  // CUDA has a fused kernel for up to 32 rows, specialised for up to 128, 256 and 512 experts.
   for (const auto& [count, routing] :
        {std::pair{1, grouped(128)},
         {9, grouped(40)},
@@ -179,6 +179,69 @@ FORERUN_CONFORMANCE_TEST(MoeRouteOp, MatchesTheReferenceAndPermutesRowsForMoeCom
       ++i;
     }
     EXPECT_EQ(download_rows(backend(), out), expected);
+  }
+}
+
+FORERUN_CONFORMANCE_TEST(RoutedMatmulOp, GivesTheBitsOfRoutingAndThenTheMatmul) {
+  constexpr int kCols = 70;
+  for (const auto& [routing, inputs, precision] :
+       {std::tuple{Routing{.experts = 5, .top_k = 2}, 600, Precision::kBf16},
+        {{.experts = 140, .top_k = 9, .normalizes = true, .shared = SharedExpert::kGated},
+         64,
+         Precision::kBf16},
+        {{.experts = 24, .top_k = 4, .scoring = Scoring::kSigmoid}, 512, Precision::kInt4}}) {
+    const int experts = routing.all_experts();
+    const Rows stored = random_rows(1, 2 * kCols + experts, inputs);
+    const auto weight = backend().pack(
+        {.outputs = 2 * kCols,
+         .inputs = inputs,
+         .gated = true,
+         .bias = random_floats(2, 2 * kCols * experts),
+         .read =
+             [&](int first, int count, Bf16* out) {
+               for (int row = first; row < first + count; ++row)
+                 out =
+                     std::ranges::transform(stored[row % (2 * kCols) + row / (2 * kCols)], out, to_bf16).out;
+             },
+         .precision = precision,
+         .groups = experts});
+    for (const int count : {1, 3, 4, 9}) {
+      SCOPED_TRACE(testing::Message() << count << " rows, " << experts << " experts");
+      Arena arena(backend());
+      const DType type = backend().traits().activations;
+      const int places = count * routing.choices();
+      std::vector<Row> rows(count);
+      if (count > 1) rows[1].run = -1;
+      const auto make_op = [&] {
+        const DeviceTable<ExpertChoice> choices = arena.table<ExpertChoice>(count, routing.choices());
+        const SortByExpertOp sort{choices, arena.span<std::uint32_t>(experts), arena.span<int>(experts + 1),
+                                  arena.span<int>(places), arena.span<std::uint32_t>(1)};
+        const Matrix sorted = arena.matrix(type, places, inputs);
+        return RoutedMatmulOp{
+            {{routing, arena.copy_of(random_floats(3, experts, 0.01F)).data, arena.copy_of(rows),
+              upload_rows(backend(), arena, DType::kF32, random_rows(4, count, experts, 4)), choices,
+              arena.table<std::uint32_t>(count, experts)},
+             sort,
+             {upload_rows(backend(), arena, type, random_rows(5, count, inputs)), sort.sources, sorted}},
+            {sorted, *weight, arena.matrix(type, places, kCols), Write::kStore, {sort.starts, true}}};
+      };
+      const auto results_of = [&](const RoutedMatmulOp& op) {
+        const Rows out = download_rows(backend(), op.matmul.out);
+        std::vector<std::tuple<int, float, Floats>> chosen;
+        for (const ExpertChoice& own :
+             download(backend(), DeviceSpan<ExpertChoice>{op.route.sort.choices.data, places})) {
+          if (own.expert >= 0) chosen.emplace_back(own.expert, own.weight, out.at(own.place));
+        }
+        return std::tuple(chosen, download(backend(), op.route.sort.starts),
+                          download(backend(), op.route.sort.touched));
+      };
+      const RoutedMatmulOp together = make_op();
+      const RoutedMatmulOp apart = make_op();
+      backend().enqueue(together);
+      backend().enqueue(apart.route);
+      backend().enqueue(apart.matmul);
+      EXPECT_TRUE(results_of(together) == results_of(apart));
+    }
   }
 }
 

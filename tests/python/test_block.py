@@ -87,9 +87,26 @@ def score_errors(block, tree, margin):
         yield len(path), float((chances[:, token] * block.trust(states, path) / score).log().abs().min())
 
 
-def assert_scores(block, trees, backend):
+def error_of_bf16(block, trees):
+    """The mean error of the trees' log-scores when plain_block's own layers run in bf16."""
+    errors = []
+    for tree in trees:
+        exact, paths = block.states(tree["text"]), [tree["text"][-1:]]
+        with torch.autocast("cpu", torch.bfloat16):
+            rounded = block.states(tree["text"]).float()
+        for token, parent in zip(tree["tokens"][1:], tree["parents"][1:], strict=True):
+            path = paths[parent]
+            paths.append([*path, token])
+            first, second = (
+                block.chances(own, path)[token] * block.trust(own, path) for own in (exact, rounded)
+            )
+            errors.append(abs(math.log(first / second)))
+    return sum(errors) / len(errors)
+
+
+def assert_scores(block, trees, backend, bounds=None):
     """Returns how many nodes of each depth were checked."""
-    mean, largest = INT8_ERRORS if backend == "cpu" else BF16_ERRORS
+    mean, largest = bounds or (INT8_ERRORS if backend == "cpu" else BF16_ERRORS)
     depths, errors = zip(*(e for tree in trees for e in score_errors(block, tree, largest)), strict=True)
     assert sum(errors) / len(errors) < mean and max(errors) < largest
     return Counter(depths)

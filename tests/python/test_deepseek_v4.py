@@ -10,7 +10,7 @@ from family_models import YARN, make_recent
 from oracle import LogitsOracle
 from plain_mtp import published_v4_name
 from plain_v4_dspark import V4Dspark
-from test_block import assert_scores, two_chains
+from test_block import BF16_ERRORS, assert_scores, error_of_bf16, two_chains
 from test_eagle import MIXED_REQUESTS, REQUESTS, grown_trees
 from test_experts import PROMPTS
 from test_models import our_logits
@@ -172,7 +172,10 @@ def test_dsparks_probabilities_with_partial_acceptance(build, dspark, device):
         trees = grown_trees(build, folder, "auto", backend, two_chains(block.size), "bf16")
         assert len(trees) < 23 * len(REQUESTS)  # so drafts were accepted
         trees = [tree for tree in trees if len(tree["text"]) > 1][::2]
-        assert max(assert_scores(block, trees, backend)) == block.size
+        # The cells are rounded to FP8, which amplifies the error of bf16 activations. So a GPU gets the
+        # rule for logits: it must be closer than the oracle is in bf16.
+        bounds = (error_of_bf16(block, trees), BF16_ERRORS[1]) if backend == "cuda" else None
+        assert max(assert_scores(block, trees, backend, bounds)) == block.size
 
 
 def test_a_long_chunk_and_a_prefix_hit_leave_dsparks_ring_as_short_chunks_do(forerun, dspark, device):

@@ -15,15 +15,22 @@ from test_models import our_logits
 from tiny_models import EOS, copy_model, edit_json
 
 
-def check_logits(build, path, device, model, **options):
-    oracle = LogitsOracle(model, PROMPTS)
-    oracle.check(our_logits(build, path, device, PROMPTS), **options)
-    oracle.check(our_logits(build, path, "reference", PROMPTS), limit=0.01)  # only its KV cache is bf16
+def check_logits(build, path, device, model, prompts=PROMPTS, **options):
+    oracle = LogitsOracle(model, prompts)
+    oracle.check(our_logits(build, path, device, prompts), **options)
+    oracle.check(our_logits(build, path, "reference", prompts), limit=0.01)  # only its KV cache is bf16
 
 
 @pytest.mark.parametrize("name", few_sanitized(list(FAMILIES)))
 def test_logits(build, tmp_path, device, name):
-    check_logits(build, tmp_path, device, load(save(make_recent(name), tmp_path)))
+    prompts = PROMPTS
+    if (name, device) == ("deepseek-v4", "cuda"):
+        # In bf16, V4's indexers flip dozens of near-ties in a long prompt, in `transformers` too, and the
+        # oracle cannot find so many. So the long prompts run without a choice, and shorter ones with one.
+        dense = save(make_recent(name, index_topk=64), tmp_path / "dense")
+        check_logits(build, dense, device, load(dense))
+        prompts = PROMPTS[:6] + [PROMPTS[-1][:length] for length in (41, 44, 47, 50)]
+    check_logits(build, tmp_path, device, load(save(make_recent(name), tmp_path)), prompts)
 
 
 def test_mxfp4_experts(build, tmp_path, device):
@@ -185,6 +192,7 @@ def test_both_ways_to_write_gemmas_heads(build, tmp_path):
                 "lfm2-experts",
                 "nemotron-h",
             ],
+            *["smollm3", "gemma3", "phi3", "glm4-moe", "glm4-moe-lite", "nemotron-latent"],
             *["qwen4-experts", "deepseek-v4"],
             *["qwen3.5-experts", "qwen3.5-alike-experts", "gpt-oss", "gemma-experts", "gemma-shared"],
         ]

@@ -125,15 +125,22 @@ def check_answers(model, requests, answers, round_inputs=None):
     ours = [reported(answer) for answer in answers]
     oracle.check(ours, factor=1.25 if round_inputs else 1)
 
-    for request, answer, own, case in zip(requests, answers, ours, oracle.cases, strict=True):
+    def margins_of(request, answer, own, case):
+        """A token that the answer does not report has the oracle's score, which may be off by rounding."""
         scores = own.where(~own.isnan(), case.closest.result)
         for token, bias in request.get("logit_bias", {}).items():
             scores[:, int(token)] += bias
         if temperature := request["temperature"]:
             for i, row in enumerate(scores, len(request["prompt"])):
                 row += temperature * gumbel_noise(request["seed"], i, len(row))
-        # A token that the answer does not report has the oracle's score, which may be off by rounding.
-        margins = scores.amax(1) - scores[range(len(scores)), answer["token_ids"]]
+        return scores.amax(1) - scores[range(len(scores)), answer["token_ids"]]
+
+    for request, answer, own, case in zip(requests, answers, ours, oracle.cases, strict=True):
+        margins = margins_of(request, answer, own, case)
+        # A flipped near-tie may move such a token, but the reported ones too little for check() to seek it.
+        if margins.max() >= 2 * oracle.rounding.max():
+            case.flip_one(own, errors, int(margins.argmax()), tries_earlier=True)
+            margins = margins_of(request, answer, own, case)
         assert margins.max() < 2 * oracle.rounding.max(), f"other tokens should have won, by {margins}"
 
 

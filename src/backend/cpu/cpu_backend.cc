@@ -131,6 +131,11 @@ class CpuBackend final : public HostBackend {
     run(op.matmul);
   }
 
+  void run(const RoutedMatmulOp& op) {
+    run(op.route);
+    run(op.matmul);
+  }
+
   void run(const MoeRouteOp& op) {
     run(op.router);
     run(op.sort);
@@ -159,7 +164,8 @@ class CpuBackend final : public HostBackend {
       const int head = item % tiles * kernels_.tile_heads;
       if (op.batch.rows[row].run < 0) return;
       int* cells = static_cast<int*>(op.scratch) + thread * (kernels_.tile_heads + 1) * stride;
-      for (int i = 0; i < op.keys(row); ++i) cells[i] = op.cell(row, i);
+      const MlaKeys keys(op, row);
+      for (int i = 0; i < keys.count; ++i) cells[i] = keys.cell(i);
       kernels_.mla_attention({.queries = op.queries.row<float>(head * rows + row),
                               .query_stride = std::int64_t{rows} * op.queries.stride,
                               .heads = std::min(kernels_.tile_heads, op.heads() - head),
@@ -170,7 +176,7 @@ class CpuBackend final : public HostBackend {
                               .cache = &op.cells.data->bits,
                               .cell_width = op.cells.width,
                               .cells = cells,
-                              .keys = op.keys(row),
+                              .keys = keys.count,
                               .scores = reinterpret_cast<float*>(cells + stride),
                               .score_stride = stride,
                               .out = element(op.out, head * rows + row, 0),

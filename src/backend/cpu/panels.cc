@@ -25,17 +25,7 @@ int words_of_output(Precision precision, int inputs, int pair_unit) {
 std::array<CodeWords, 2> layouts_of(const WeightSource& source) {
   if (source.precision != Precision::kCodes) return {};
   if (!source.gated) return {words_for(source.codes.format)};
-  std::array<CodeWords, 2> layouts{};
-  for (int part = 0; part < 2; ++part) {
-    CodeFormat format;
-    for (int group = 0; group < source.groups; ++group) {
-      const CodeFormat own = source.codes.format_of((2 * group + part) * source.cols(), source.cols());
-      format = group == 0 ? own : format.with(own);
-    }
-    format.span = std::min(format.span, 32);
-    layouts[part] = words_for(format);
-  }
-  return layouts;
+  return {words_for(source.format_of_half(0)), words_for(source.format_of_half(1))};
 }
 
 int words_of_output(const CodeWords& layout, int inputs) {

@@ -19,7 +19,13 @@ constexpr int kMaxHeadDim = 512;
 constexpr int kWideStepKeys = 32;  // in one step of the online softmax
 constexpr int kLargeHeadSlice = 64;
 constexpr int kMlaSliceSteps = 9;  // of 16 elements
-constexpr int kMlaShares = 4;
+constexpr int kMaxMlaShares = 16;
+
+// The shares of a row with this many keys. Each costs a prompt a fold, and gives a decode step one more
+// block.
+HOST_DEVICE constexpr int mla_shares(int keys) {
+  return lesser(ceil_div(keys, 128), lesser(greater(ceil_div(keys, 512), 8), kMaxMlaShares + 0));
+}
 
 // Segments grow with position: short ones spread a short context over the GPU, long ones keep their number
 // down. They have 128 keys up to position 2,048, then 512 up to 8,192, then 2,048. One block takes a whole
@@ -246,6 +252,10 @@ inline std::size_t fold_scratch_bytes(const Stream& stream) {
 // if args.finishes, and attend_large_head_wide(), for heads of 512, never does.
 void attend_wide(Stream& stream, const AttentionArgs& args);
 void attend_large_head_wide(Stream& stream, const AttentionArgs& args);
+// If a row has few heads, attend_mla_wide() takes this many rows of a prompt at once.
+HOST_DEVICE inline int mla_rows_together(const MlaAttentionOp& op) {
+  return op.window == 0 && !op.entries.are_compressed() ? greater(kTileLines / op.heads(), 1) : 1;
+}
 void attend_mla_wide(Stream& stream, const MlaAttentionOp& op);
 
 void attend_large_head(Stream& stream, const AttentionArgs& args);  // includes the near keys

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstring>
 
+#include "backend/cuda/low_bit_layout.cuh"
 #include "backend/cuda/warp.cuh"
 #include "ops/codes.h"
 #include "ops/operands.h"
@@ -43,6 +44,7 @@ struct CodeLayout {
   std::uint32_t table[4] = {};
   std::uint32_t minus_zeros = 0;  // the negated zero point, as the code of an even and of an odd output
   int quarter_steps[4] = {};      // step_at() of the first output, for each 16 inputs
+  LowBitLayout low_bits;          // for Format::kLowBits, in place of all the above
 
   HOST_DEVICE static CodeLayout of(int bits, int span, int zero, bool has_table = false) {
     CodeLayout layout{bits, kGroupInputs / span, zero, 16 * 4 * CodeFormat{bits, span, zero}.words_of_group(),
@@ -70,6 +72,20 @@ struct CodeLayout {
     use(*this);
   }
 
+  // The same for each kind of LowBitLayout.
+  __device__ void specialise_low_bits(auto use) const {
+    using enum LowBitLayout::Kind;
+    const auto use_as = [&](LowBitLayout::Kind kind) {
+      CodeLayout own{.low_bits = low_bits};
+      own.low_bits.kind = kind;
+      use(own);
+    };
+    if (low_bits.kind == kTwoBits) return use_as(kTwoBits);
+    if (low_bits.kind == kThreeBits) return use_as(kThreeBits);
+    if (low_bits.kind == kShifted) return use_as(kShifted);
+    low_bits.kind == kEights ? use_as(kEights) : use_as(kFours);
+  }
+
   HOST_DEVICE bool has_nibbles() const { return bits == 4 && !has_table; }
 
   // An FP4 value placed in the lowest bits of bf16's exponent is 2^127 times too small, subnormal or not.
@@ -78,7 +94,7 @@ struct CodeLayout {
   }
 
   // Calls visit(word, shift in it, mask, shift in the code) for each field of one code.
-  __device__ void for_each_field(int col, int input, auto visit) const {
+  HOST_DEVICE void for_each_field(int col, int input, auto visit) const {
     const int lane = col % 16 / 2 * 4 + input % 8 / 2;
     const int pair = input / 8 * 2 + col % 2;
     if (has_floats) {

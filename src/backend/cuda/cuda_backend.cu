@@ -118,13 +118,15 @@ class CudaBackend final : public Backend {
 
   std::size_t packed_bytes(const WeightSource& source) const override { return packer_.packed_bytes(source); }
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
-    if (keeps_bytes(source.precision) && byte_inputs_.bytes == nullptr)
-      byte_inputs_ = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
-                      arena_.span<float>(ByteInputs::kRows).data};
-    if (!source.lora.empty() && shrunk_inputs_.values == nullptr)
-      shrunk_inputs_ = {arena_.span<Bf16>(ShrunkInputs::kValues).data,
-                        arena_.span<Bf16>(2 * ShrunkInputs::kPolledValues).data};
+    if (keeps_bytes(source.precision) && scratch_.quantized.bytes == nullptr)
+      scratch_.quantized = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
+                            arena_.span<float>(ByteInputs::kRows).data};
+    if (!source.lora.empty() && scratch_.shrunk.values == nullptr)
+      scratch_.shrunk = {arena_.span<Bf16>(ShrunkInputs::kValues).data,
+                         arena_.span<Bf16>(2 * ShrunkInputs::kPolledValues).data};
     std::unique_ptr<WeightTiles> weight = packer_.pack(source);
+    if (weight->halves[0] && scratch_.halves == nullptr)
+      scratch_.halves = arena_.span<float>(2 * MatmulScratch::kHalfValues).data;
     if (const std::size_t bytes = weight->bf16_scratch_bytes(); bytes > 0 && stream_.is_hopper()) {
       if (bytes > bf16_scratch_bytes_) bf16_scratch_ = arena_.raw(bf16_scratch_bytes_ = std::bit_ceil(bytes));
       weight->bf16_scratch = bf16_scratch_;
@@ -194,10 +196,8 @@ class CudaBackend final : public Backend {
   void enqueue(const Op& op) override {
     std::visit(
         [&]<class T>(const T& own) {
-          if constexpr (std::is_same_v<T, MatmulOp>) {
-            matmul(stream_, own, {}, byte_inputs_, shrunk_inputs_);
-          } else if constexpr (std::is_same_v<T, NormedMatmulOp>) {
-            matmul(stream_, own.matmul, own.norm, byte_inputs_, shrunk_inputs_);
+          if constexpr (requires { run(stream_, own, scratch_); }) {
+            run(stream_, own, scratch_);
           } else if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
             launch_portable(stream_, op);
           } else {
@@ -230,8 +230,7 @@ class CudaBackend final : public Backend {
   Uploader uploader_{stream_};
   Packer packer_;
   Arena arena_{*this};
-  ByteInputs byte_inputs_{};
-  ShrunkInputs shrunk_inputs_{};
+  MatmulScratch scratch_{};
   void* bf16_scratch_ = nullptr;  // the largest scratch for WeightTiles::bf16_scratch so far
   std::size_t bf16_scratch_bytes_ = 0;
   BackendTraits traits_{.name = "cuda",

@@ -31,9 +31,18 @@ struct ShrunkInputs {
 
 void adapt_embeddings(Stream& stream, const LoraView& lora, DeviceSpan<Row> rows, Matrix out);
 
-// `norm` computes op.in first, unless it is left empty.
-void matmul(Stream& stream, const MatmulOp& op, const RmsNormOp& norm, ByteInputs quantized,
-            ShrunkInputs shrunk);
+// Each part is null until a weight needs it.
+struct MatmulScratch {
+  static constexpr int kHalfValues = 4 << 20;
+
+  ByteInputs quantized;
+  ShrunkInputs shrunk;
+  float* halves;  // for the results of WeightTiles::halves. A larger matmul is run in parts.
+};
+
+void run(Stream& stream, const MatmulOp& op, const MatmulScratch& scratch);
+void run(Stream& stream, const NormedMatmulOp& op, const MatmulScratch& scratch);
+void run(Stream& stream, const RoutedMatmulOp& op, const MatmulScratch& scratch);
 void run(Stream& stream, const EmbedOp& op);
 void run(Stream& stream, const RmsNormOp& op);
 void run(Stream& stream, const CopyRowsOp& op);

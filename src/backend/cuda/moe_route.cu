@@ -2,7 +2,7 @@
 // would take longer to launch than to run. A block copies one row, and runs the router on all rows itself to
 // learn where that row goes. More rows take two kernels: one chooses and counts, and one copies.
 #include "backend/cuda/kernels.cuh"
-#include "backend/cuda/teams.cuh"
+#include "backend/cuda/warp_router.cuh"
 
 namespace forerun::cuda {
 namespace {
@@ -22,71 +22,31 @@ struct RouteTables {
   std::uint32_t takers[kMaxExperts];  // the number of rows that chose each expert
 };
 
-// RouterTopKOp for one row in one warp, without expert groups. The sort keys stay in registers.
-template <int Experts>
-__device__ ExpertChoice choose_in_registers(const RouterTopKOp& op, const float* logits,
-                                            RouteTables& shared) {
-  constexpr int kOwn = Experts / kWarp;
-  const Routing& routing = op.routing;
-  float* scores = shared.scores[threadIdx.x / kWarp];
-  float own[kOwn];
-  float top = -INFINITY;
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) own[i] = logits[i * kWarp + lane()], top = fmaxf(top, own[i]);
-  const float shared_weight = routing.shared_weight(logits);
-  top = value_of(WarpTeam::max(argmax_key(top, 0)));
-  std::uint32_t keys[kOwn];
-  const auto score_all = [&](Routing kind) {
-#pragma unroll
-    for (float& value : own) value = kind.score_of(value, top);
-  };
-  routing.scoring == Scoring::kSoftmax   ? score_all({})
-  : routing.scoring == Scoring::kSigmoid ? score_all({.scoring = Scoring::kSigmoid})
-                                         : score_all({.scoring = Scoring::kSqrtSoftplus});
-#pragma unroll
-  for (int i = 0; i < kOwn; ++i) {
-    scores[i * kWarp + lane()] = own[i];
-    keys[i] = RouterTopKOp::key_of(op.bias != nullptr ? own[i] + shared.bias[i * kWarp + lane()] : own[i]);
-  }
-  __syncwarp();
-  int expert = 0;
-  float total = 0;
-#pragma unroll 1
-  for (int k = 0; k < routing.top_k; ++k) {
-    std::uint32_t best = 0;
-#pragma unroll
-    for (const std::uint32_t key : keys) best = max(best, key);
-    best = __reduce_max_sync(kWholeWarp, best);
-    int winner = Experts;
-#pragma unroll
-    for (int i = kOwn - 1; i >= 0; --i) winner = keys[i] == best ? i * kWarp + lane() : winner;
-    winner = __reduce_min_sync(kWholeWarp, winner);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) keys[i] = winner == i * kWarp + lane() ? 0 : keys[i];
-    total += scores[winner];
-    if (lane() == k) expert = winner;
-  }
-  const float weight = routing.weight_of(scores[expert], total, scores);
-  return lane() < routing.top_k ? ExpertChoice{expert, weight} : ExpertChoice{Experts, shared_weight};
+// Takes the place of a WarpRouter for any routing.
+struct AnyRouter {
+  const RouterTopKOp& op;
+};
+template <int Own>
+using Router = std::conditional_t<Own == 0, AnyRouter, WarpRouter<Own>>;
+
+// These two run RouterTopKOp for one row in one warp, and leave its choices in shared memory. `first` is the
+// row of shared.rows[0]. They return the lane's expert, or -1.
+template <int Own>
+__device__ int choose(WarpRouter<Own>& router, int width, int first, int row, RouteTables& shared) {
+  const int expert = router.choose(first + row, shared.rows[row]);
+  const float weight = router.weight(first + row, expert);
+  if (lane() < width) shared.choices[row * width + lane()] = {expert, weight};
+  return expert;
 }
 
-// Runs RouterTopKOp for one row in one warp, and leaves its choices in shared memory. `first` is the row of
-// shared.rows[0]. Returns the lane's expert, or -1.
-template <int Experts>
-__device__ int choose(const RouterTopKOp& op, int first, int row, RouteTables& shared) {
-  if constexpr (Experts > 0) {
-    __syncwarp();
-    ExpertChoice choice = choose_in_registers<Experts>(op, op.logits.row<float>(first + row), shared);
-    if (shared.rows[row].run < 0 || lane() >= op.choices.width) choice.expert = -1;
-    if (lane() < op.choices.width) shared.choices[row * op.choices.width + lane()] = choice;
-    return choice.expert;
-  }
+__device__ int choose(AnyRouter router, int width, int first, int row, RouteTables& shared) {
+  const RouterTopKOp& op = router.op;
   const int warp = static_cast<int>(threadIdx.x) / kWarp;
   const RouterTopKOp near{op.routing,
                           op.bias != nullptr ? shared.bias : nullptr,
                           {shared.rows, kMaxRows},
                           {.data = shared.scores[warp]},
-                          {shared.choices, op.choices.width},
+                          {shared.choices, width},
                           {shared.sort_keys[warp]}};
   WarpTeam team;
 #pragma unroll 4
@@ -99,9 +59,9 @@ __device__ int choose(const RouterTopKOp& op, int first, int row, RouteTables& s
 
 // Computes each expert's first row from count(expert), in one warp. Returns the number of experts that have
 // rows.
-template <int Experts>
+template <int Own>
 __device__ int find_starts(int experts, int* starts, auto count) {
-  constexpr int kOwn = ceil_div(Experts > 0 ? Experts + 1 : kMaxExperts + 0, kWarp + 0);
+  constexpr int kOwn = Own > 0 ? Own + 1 : ceil_div(kMaxExperts + 0, kWarp + 0);
   int counts[kOwn];
   int own = 0;
   int busy = 0;
@@ -156,8 +116,8 @@ class RowCopy {
   RowUnit kept_[kKept];
 };
 
-// `Experts` is the number of routed experts for choose_in_registers(), or 0 for any routing.
-template <int Experts>
+// `Own` is the WarpRouter's, or 0 for any routing.
+template <int Own>
 __global__ void __launch_bounds__(kRouteThreads + kWarp)
     moe_route_kernel(const __grid_constant__ MoeRouteOp op) {
   __shared__ RouteTables shared;
@@ -174,19 +134,20 @@ __global__ void __launch_bounds__(kRouteThreads + kWarp)
     shared.takers[i] = 0;
     if (op.router.bias != nullptr && i < op.router.routing.experts) shared.bias[i] = op.router.bias[i];
   }
+  Router<Own> chooser{op.router};
   __syncthreads();
   wait_for_earlier_kernels();
   RowCopy copy(op.permute, row);
 #pragma unroll 1
   for (int each = warp; each < rows && warp < kRouteWarps; each += kRouteWarps) {
-    const int expert = choose<Experts>(op.router, 0, each, shared);
+    const int expert = choose(chooser, width, 0, each, shared);
     if (expert >= 0) atomicAdd(&shared.takers[expert], 1);
   }
   __syncthreads();
   if (warp == kRouteWarps) {  // the last warp only finds the starts
     if (row > 0) return;
-    const int busy = find_starts<Experts>(
-        experts, op.sort.starts.data, [&](int expert) { return static_cast<int>(shared.takers[expert]); });
+    const int busy = find_starts<Own>(experts, op.sort.starts.data,
+                                      [&](int expert) { return static_cast<int>(shared.takers[expert]); });
     if (lane() == 0) atomicAdd(op.sort.touched.data, busy);
     return;
   }
@@ -212,7 +173,7 @@ struct CountArgs {
 
 // A warp chooses for one row, and takes the next places among its experts' rows. The last block to end turns
 // the counts into starts.
-template <int Experts>
+template <int Own>
 __global__ void __launch_bounds__(kRouteThreads) moe_count_kernel(const __grid_constant__ CountArgs args) {
   __shared__ RouteTables shared;
   let_next_kernel_start();
@@ -224,10 +185,11 @@ __global__ void __launch_bounds__(kRouteThreads) moe_count_kernel(const __grid_c
     shared.rows[thread] = router.rows[first + thread];
   for (int i = thread; i < router.routing.experts && router.bias != nullptr; i += kRouteThreads)
     shared.bias[i] = router.bias[i];
+  Router<Own> chooser{router};
   __syncthreads();
   wait_for_earlier_kernels();
   if (const int row = uniform_warp(); first + row < router.rows.size) {
-    const int expert = choose<Experts>(router, first, row, shared);
+    const int expert = choose(chooser, router.choices.width, first, row, shared);
     if (const int k = thread % kWarp; k < router.choices.width) {
       router.choices[first + row][k] = {
           expert, expert >= 0 ? shared.choices[row * router.choices.width + k].weight : 0,
@@ -241,9 +203,8 @@ __global__ void __launch_bounds__(kRouteThreads) moe_count_kernel(const __grid_c
   for (int i = thread; i < experts; i += kRouteThreads) shared.takers[i] = atomicExch(args.counts + i, 0);
   __syncthreads();
   if (thread < kWarp) {
-    const int busy = find_starts<Experts>(experts, args.op.sort.starts.data, [&](int expert) {
-      return static_cast<int>(shared.takers[expert]);
-    });
+    const int busy = find_starts<Own>(experts, args.op.sort.starts.data,
+                                      [&](int expert) { return static_cast<int>(shared.takers[expert]); });
     if (thread == 0) atomicAdd(args.op.sort.touched.data, busy);
   }
 }
@@ -287,20 +248,17 @@ void run(Stream& stream, const MoeRouteOp& op) {
     return launch_portable(stream, op.permute);
   }
   const int rows = op.router.rows.size;
-  const auto launch = [&]<int Experts> {
+  const auto launch = [&]<int Own> {
     if (rows <= kMaxRows)
-      return stream.launch<moe_route_kernel<Experts>>({dim3(rows), kRouteThreads + kWarp}, op);
-    stream.launch<moe_count_kernel<Experts>>({dim3(ceil_div(rows, kRouteWarps)), kRouteThreads},
-                                             CountArgs{op, stream.counters()});
+      return stream.launch<moe_route_kernel<Own>>({dim3(rows), kRouteThreads + kWarp}, op);
+    stream.launch<moe_count_kernel<Own>>({dim3(ceil_div(rows, kRouteWarps)), kRouteThreads},
+                                         CountArgs{op, stream.counters()});
     stream.launch<moe_scatter_kernel>({dim3(rows), kRouteThreads}, op);
   };
-  const bool is_plain_top_k = routing.kept_groups == routing.groups && !routing.is_hashed();
-  const int experts = is_plain_top_k ? routing.experts : 0;
-  experts == 32    ? launch.operator()<32>()
-  : experts == 64  ? launch.operator()<64>()
-  : experts == 128 ? launch.operator()<128>()
-  : experts == 256 ? launch.operator()<256>()
-                   : launch.operator()<0>();
+  routing.kept_groups != routing.groups ? launch.operator()<0>()
+  : routing.experts <= 4 * kWarp        ? launch.operator()<4>()
+  : routing.experts <= 8 * kWarp        ? launch.operator()<8>()
+                                        : launch.operator()<16>();
 }
 
 }  // namespace forerun::cuda

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <vector>
 
+#include "backend/cuda/low_bit_packer.cuh"
 #include "backend/cuda/pack_tiles.cuh"
 
 namespace forerun::cuda {
@@ -49,22 +50,48 @@ void read_codes(const WeightSource& source, int first, int count, char* codes, f
   }
 }
 
+// Calls read(half, first, count) for a strip's rows: those of the gate, and then those of the up projection.
+void for_each_half(const WeightSource& source, int strips, int index, auto read) {
+  const int halves = source.gated ? 2 : 1;
+  const int first_col = index % strips * (kTileCols / halves);
+  for (int half = 0; half < halves; ++half)
+    read(half, index / strips * source.outputs + half * source.cols() + first_col,
+         std::min(kTileCols / halves, source.cols() - first_col));
+}
+
 void read_strip(const WeightSource& source, int strips, int index, Stored stored) {
-  const int parts = source.gated ? 2 : 1;
-  const int first_col = index % strips * (kTileCols / parts);
-  const int count = std::min(kTileCols / parts, source.cols() - first_col);
-  if (count * parts < kTileCols) std::memset(stored.data, 0, stored.bytes());
-  for (int part = 0; part < parts; ++part) {
-    const int first = index / strips * source.outputs + part * source.cols() + first_col;
-    if (source.codes.read) {
-      read_codes(source, first, count, stored.row(part), stored.scales(part));
-      continue;
-    }
+  for_each_half(source, strips, index, [&](int half, int first, int count) {
+    if (half == 0 && count * (source.gated ? 2 : 1) < kTileCols) std::memset(stored.data, 0, stored.bytes());
+    if (source.codes.read) return read_codes(source, first, count, stored.row(half), stored.scales(half));
     keeps_bytes(source.precision)
-        ? source.read_bytes(first, count, reinterpret_cast<std::uint8_t*>(stored.row(part)),
-                            stored.scales(part))
-        : source.read(first, count, reinterpret_cast<Bf16*>(stored.row(part)));
-  }
+        ? source.read_bytes(first, count, reinterpret_cast<std::uint8_t*>(stored.row(half)),
+                            stored.scales(half))
+        : source.read(first, count, reinterpret_cast<Bf16*>(stored.row(half)));
+  });
+}
+
+bool has_low_bits(const WeightSource& source) {
+  return source.precision == Precision::kCodes && source.codes.format.is_low_bit();
+}
+
+// Whether a gate and its up projection stay apart, because one format for both would widen a low-bit one. A
+// LoRA spans both, and so keeps them together.
+bool has_halves(const WeightSource& source) {
+  return source.precision == Precision::kCodes && source.gated && source.lora.empty() &&
+         !has_low_bits(source) &&
+         (source.format_of_half(0).is_low_bit() || source.format_of_half(1).is_low_bit());
+}
+
+WeightSource half_of(const WeightSource& source, int half) {
+  const int cols = source.cols();
+  const auto row_of = [=](int row) { return (row / cols * 2 + half) * cols + row % cols; };
+  WeightSource own{
+      .outputs = cols, .inputs = source.inputs, .precision = Precision::kCodes, .groups = source.groups};
+  own.codes = {source.format_of_half(half), [=, &source](int first, int count, CodeRows rows) {
+                 source.codes.read(row_of(first), count, rows);
+               }};
+  for (int row = 0; row < std::ssize(source.bias) / 2; ++row) own.bias.push_back(source.bias[row_of(row)]);
+  return own;
 }
 
 bool has_one_scale_per_output(Stored stored) {
@@ -110,6 +137,12 @@ bool Packer::tries_twelve_bits(const WeightSource& source) const {
 }
 
 std::size_t Packer::packed_bytes(const WeightSource& source) const {
+  if (has_halves(source)) return packed_bytes(half_of(source, 0)) + packed_bytes(half_of(source, 1));
+  if (has_low_bits(source)) {
+    const std::size_t slices =
+        std::size_t{1} * source.groups * ceil_div(source.outputs, 16) * (source.inputs / kLineBytes);
+    return source.lora_bytes() + slices * LowBitPacker(source.codes.format).layout().slice_bytes();
+  }
   if (!tries_twelve_bits(source)) return source.bytes();
   return source.lora_bytes() + source.base_bytes() * tile_bytes_of(Format::kTwelveBits) / kOperandBytes;
 }
@@ -117,6 +150,11 @@ std::size_t Packer::packed_bytes(const WeightSource& source) const {
 std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
   lanes_[0].stream.make_current();
   auto weight = std::make_unique<WeightTiles>(source);
+  if (has_halves(source)) {
+    for (int half = 0; half < 2; ++half) weight->halves[half] = pack(half_of(source, half));
+    weight->bytes = packed_bytes(source);
+    return weight;
+  }
   if (source.precision == Precision::kCodes) weight->codes_ = CodeLayout::of(source.codes.format);
   const Format plain = weight->codes_.has_floats ? Format::kFloat4 : format_of(source.precision);
   if (keeps_bytes(source.precision))
@@ -134,12 +172,42 @@ std::unique_ptr<WeightTiles> Packer::pack(const WeightSource& source) {
                      static_cast<const Bf16*>(weight->lora_b_.get()),
                      static_cast<const float*>(weight->lora_gains_.get())};
   }
-  if (tries_twelve_bits(source) && upload_tiles(source, Format::kTwelveBits, *weight)) {
+  if (has_low_bits(source)) {
+    upload_low_bits(source, *weight);
+    weight->bytes = packed_bytes(source);
+  } else if (tries_twelve_bits(source) && upload_tiles(source, Format::kTwelveBits, *weight)) {
     weight->bytes = packed_bytes(source);
   } else {
     upload_tiles(source, plain, *weight);
   }
   return weight;
+}
+
+void Packer::upload_low_bits(const WeightSource& source, WeightTiles& weight) {
+  const LowBitPacker packer(source.codes.format);
+  weight.format_ = Format::kLowBits;
+  weight.grid_ = copy_to_device(packer.grid());
+  weight.codes_.low_bits = packer.layout();
+  weight.codes_.low_bits.grid = static_cast<const std::uint32_t*>(weight.grid_.get());
+  const std::size_t strip_bytes = std::size_t{1} * weight.view().depth_tiles * weight.view().tile_bytes();
+  weight.tiles_ = allocate_device(strips_of(weight) * strip_bytes);
+  check(cudaStreamSynchronize(nullptr), "to upload weights");
+  pool_.for_each(strips_of(weight), [&](int index, int thread) {
+    Lane& lane = lanes_[thread];
+    lane.reserve(std::max(strip_bytes, kLaneBytes));
+    auto* strip = static_cast<char*>(std::memset(lane.pinned.get(), 0, strip_bytes));
+    CodeBuffer buffer(source.inputs);
+    for_each_half(source, weight.strips(), index, [&](int half, int first, int count) {
+      for (int i = 0; i < count; ++i) {
+        source.codes.read(first + i, 1, buffer.rows());
+        packer.pack_row(buffer.rows(), source.inputs, source.gated ? 2 * i + half : i, strip);
+      }
+    });
+    check(cudaMemcpyAsync(static_cast<char*>(weight.tiles_.get()) + index * strip_bytes, strip, strip_bytes,
+                          cudaMemcpyHostToDevice, lane.stream.handle()),
+          "to upload weights");
+    check(cudaStreamSynchronize(lane.stream.handle()), "to upload weights");
+  });
 }
 
 bool Packer::upload_tiles(const WeightSource& source, Format format, WeightTiles& weight) {

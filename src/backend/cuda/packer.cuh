@@ -11,6 +11,7 @@
 namespace forerun::cuda {
 
 // Loads weights. The host's threads only read rows into pinned memory, and the GPU quantises and packs them.
+// Only the low-bit formats are packed on the host.
 class Packer {
  public:
   Packer(int threads, int device, TwelveBits twelve_bits);
@@ -34,6 +35,7 @@ class Packer {
   bool tries_twelve_bits(const WeightSource& source) const;
   // Allocates and fills the weight's tiles. Returns false if too many 12-bit slices spill.
   bool upload_tiles(const WeightSource& source, Format format, WeightTiles& weight);
+  void upload_low_bits(const WeightSource& source, WeightTiles& weight);
 
   ThreadPool pool_;
   TwelveBits twelve_bits_;

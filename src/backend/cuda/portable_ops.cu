@@ -6,17 +6,18 @@ namespace forerun::cuda {
 namespace {
 
 constexpr int kPerThreadBlock = 64;
+constexpr int kBlockWarps = 4;
 constexpr int kTeamThreads = 256;
 using Team = BlockTeam<kTeamThreads>;
 
 template <class T>
-struct PerThreadArgs {
+struct CountedArgs {
   T op;
   int count;
 };
 
 template <class T>
-__global__ void per_thread_kernel(const __grid_constant__ PerThreadArgs<T> args) {
+__global__ void per_thread_kernel(const __grid_constant__ CountedArgs<T> args) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int i = static_cast<int>(blockIdx.x * kPerThreadBlock + threadIdx.x);
@@ -31,6 +32,29 @@ __global__ void __launch_bounds__(kTeamThreads) per_team_kernel(const __grid_con
   Team team{shared};
   op(team, static_cast<int>(blockIdx.x));
   if (ReadsAhead<T>) wait_for_earlier_kernels();  // the op may have returned without waiting
+}
+
+template <class T>
+__global__ void __launch_bounds__(kBlockWarps* kWarp)
+    per_warp_kernel(const __grid_constant__ CountedArgs<T> args) {
+  let_next_kernel_start();
+  if (!ReadsAhead<T>) wait_for_earlier_kernels();
+  WarpTeam team;
+  if (const int item = static_cast<int>(blockIdx.x) * kBlockWarps + uniform_warp(); item < args.count)
+    args.op(team, item);
+  if (ReadsAhead<T>) wait_for_earlier_kernels();
+}
+
+template <class T>
+void launch_teams(Stream& stream, const T& op) {
+  const Part part = IsBookkeeping<T> ? Part::kBookkeeping : Part::kLayers;
+  if constexpr (MayRunInWarps<T>) {
+    if (op.runs_in_warps())
+      return stream.launch<per_warp_kernel<T>>(
+          {dim3(ceil_div(op.items(), kBlockWarps)), kBlockWarps * kWarp, part},
+          CountedArgs<T>{op, op.items()});
+  }
+  if (op.items() > 0) stream.launch<per_team_kernel<T>>({dim3(op.items()), kTeamThreads, part}, op);
 }
 
 __global__ void __launch_bounds__(kTeamThreads) lookup_kernel(const __grid_constant__ LookupOp op) {
@@ -108,7 +132,7 @@ __global__ void __launch_bounds__(ClusterTeam::kThreads)
 // Few rows of a large vocabulary get a cluster of several multiprocessors each. The clusters use at most half
 // of the GPU, since they would not all fit at once if they filled it.
 Launch logit_scan_launch(const Stream& stream, int teams, int columns) {
-  constexpr int kMinColumns = 16'000;  // of a block, to pay for the cluster's barriers
+  constexpr int kMinColumns = 4000;  // of a block, to pay for the cluster's barriers
   int blocks = stream.is_hopper() ? ClusterTeam::kMaxBlocks : 1;
   while (blocks > 1 && (2 * teams * blocks > stream.multiprocessors() || columns < blocks * kMinColumns))
     blocks /= 2;
@@ -122,10 +146,9 @@ void launch_portable(Stream& stream, const Op& any) {
         if constexpr (PerThreadOp<T>) {
           stream.launch<per_thread_kernel<T>>(
               {dim3(ceil_div(op.items(), kPerThreadBlock)), kPerThreadBlock, Part::kBookkeeping},
-              PerThreadArgs<T>{op, op.items()});
+              CountedArgs<T>{op, op.items()});
         } else if constexpr (PerTeamOp<T>) {
-          stream.launch<per_team_kernel<T>>(
-              {dim3(op.items()), kTeamThreads, IsBookkeeping<T> ? Part::kBookkeeping : Part::kLayers}, op);
+          launch_teams(stream, op);
         } else {
           launch_interop(stream, any);
         }

@@ -2,6 +2,7 @@
 // (N), so 8 rows waste nothing.
 #pragma once
 
+#include <climits>
 #include <type_traits>
 
 #include "backend/cuda/hopper/tensor_map.cuh"
@@ -10,6 +11,7 @@
 #include "backend/cuda/stream.cuh"
 #include "backend/cuda/widening.cuh"
 #include "ops/layer/dense.h"
+#include "ops/layer/moe.h"
 
 namespace forerun::cuda {
 
@@ -23,6 +25,17 @@ struct TileFactors {
   const float* weight_scales;
   const float* bias;
 };
+
+// The part of a MoeRouteOp that a matmul of few rows can run itself.
+struct OwnRouting {
+  RouterTopKOp router;
+  int* starts;
+  std::uint32_t* touched;
+
+  HOST_DEVICE int choices() const { return router.rows.size * router.choices.width; }  // of all rows
+};
+constexpr int kMaxRoutedRows = 4;  // with more, the blocks that repeat the routing cost more than its kernel
+constexpr int kMaxRoutedExperts = 256;
 
 // The arguments of a matmul kernel.
 struct Product {
@@ -63,6 +76,7 @@ constexpr int kMaxNormedRows = 16;
 void norm_first(Stream& stream, Product& product);
 
 void multiply_on_hopper(Stream& stream, const Product& product);
+void route_and_multiply(Stream& stream, const Product& product, const OwnRouting& routing);  // on Hopper
 void multiply_on_ampere(Stream& stream, const Product& product);
 
 // Calls launch.operator()<F>().
@@ -86,6 +100,8 @@ void with_format(const TileView& weights, auto launch) {
       return launch.template operator()<Format::kFp8ByOutput>();
     case Format::kTwelveBits:
       return launch.template operator()<Format::kTwelveBits>();
+    case Format::kLowBits:
+      return launch.template operator()<Format::kLowBits>();
   }
 }
 
@@ -93,8 +109,9 @@ void with_format(const TileView& weights, auto launch) {
 enum class Lora { kNone, kReady, kPolled };
 
 // A matmul kernel's compile-time parameters. A tile's inputs come in TMA boxes, a swizzled line per row.
-template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
+template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone, bool Routes = false>
 struct Shape {
+  static constexpr bool kRoutes = Routes;  // see OwnRoute
   static constexpr Lora kLora = Adapter;
   static constexpr Format kFormat = F;
   static constexpr int kRows = Rows;
@@ -109,6 +126,8 @@ struct Shape {
   static constexpr int kBoxes = kHasCodes ? kCodeGroups : 1;
   static constexpr int kBoxBytes = Rows * kLineBytes;
   static constexpr int kInputBytes = kBoxes * kBoxBytes;
+  static constexpr int kGridBytes =
+      F == Format::kLowBits ? 4 * LowBitLayout::kMaxGridRows : 0;  // shared_grid()
 
   HOST_DEVICE static constexpr int slice_bytes(const CodeLayout& codes) {
     return tile_bytes_of(F, codes) / kTileWarps;
@@ -232,6 +251,12 @@ struct Expand {
   }
 };
 
+__device__ inline float gated(Gate function, float gate, float value) {
+  gate = at_most(gate, function.limit);
+  value = function.offset - at_most(-at_most(value, function.limit), function.limit);
+  return gate * sigmoid_fast(gate * fmaf(function.cubic * gate, gate, function.linear)) * value;
+}
+
 // The epilogue of one consumer thread: scales, LoRA, bias, and the gate or the residual add. The padding
 // keeps its zeros, even for a row that is not finite.
 template <class S>
@@ -258,6 +283,15 @@ class Writer {
       scales_ = reinterpret_cast<const float2*>(factors.weight_scales)[consumer / 4];
   }
 
+  // For a tile of 8 unsorted rows: writes only those that have a bit in `takers`, from row `first` on.
+  __device__ void keep_rows(unsigned takers, int first) {
+    const unsigned row = threadIdx.x % 4 * 2;
+    const unsigned own = rows_left_ > 0 ? takers >> row & 3 : 0;
+    const int place = first + __popc(takers & ((1U << row) - 1)) - (own == 2 ? 1 : 0);
+    first_ += std::int64_t{place - static_cast<int>(row)} * row_bytes_;
+    rows_left_ = own == 2 ? kOnlySecondRow : __popc(own);
+  }
+
   // A whole warp must call any of the three. write() gets its quad from `make_quad()`, which may wait.
   __device__ void write(int eight, auto make_quad) const {
     const auto operands = expand_.template fetch<1>(eight, 0);
@@ -273,6 +307,8 @@ class Writer {
   }
 
  private:
+  static constexpr int kOnlySecondRow = INT_MIN;
+
   // `sums` has a quad for each 8 rows from `first_eight` on.
   template <int Size, class Operands>
   __device__ void finish(int first_eight, const typename S::Sum (&sums)[Size],
@@ -300,16 +336,13 @@ class Writer {
 #pragma unroll
     for (int i = 0; i < 2 * Eights; ++i) {
       const int row = (first_eight + i / 2) * 8 + i % 2;
-      const bool exists = row < rows_left_;
+      const bool exists = row < rows_left_ || (S::kRoutes && i == 1 && rows_left_ == kOnlySecondRow);
       if (i > 0 && i % 16 == 0 && !exists) return;
       float2 pair{values[i / 2][i % 2], values[i / 2][2 + i % 2]};
       pair = {pair.x + bias_.x, pair.y + bias_.y};
       char* to = first_ + std::int64_t{row} * row_bytes_;
       if constexpr (Gates) {
-        const float gate = at_most(pair.x, gate_.limit);
-        const float gated = gate_.offset - at_most(-at_most(pair.y, gate_.limit), gate_.limit);
-        const float logit = gate * fmaf(gate_.cubic * gate, gate, gate_.linear);
-        const std::uint32_t value = pack_pair(gate * sigmoid_fast(logit) * gated, 0);
+        const std::uint32_t value = pack_pair(gated(gate_, pair.x, pair.y), 0);
         if (exists) *reinterpret_cast<std::uint16_t*>(to) = static_cast<std::uint16_t>(value);
       } else {
         put(reinterpret_cast<float2*>(to), {pair.x, has_second_ ? pair.y : 0}, exists);

@@ -79,6 +79,9 @@ void Stream::prepare(const void* kernel) const {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "to prepare a kernel");
+  if (is_hopper_)  // clusters of up to 16 blocks
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "to prepare a kernel");
 }
 
 void Stream::stamp_with(void (*kernel)(Change)) {

@@ -67,11 +67,25 @@ struct Quads {
   }
 };
 
+template <class Team>
+__device__ void prefetch_floats(const float* values, int count) {
+  for (int i = Team::rank() * kWarp; i < count; i += Team::size() * kWarp) prefetch_to_l1(values + i);
+}
+
 struct WarpTeam {
+  static constexpr int kLoadsInFlight = Piece::kCols / kWarp;
+
   __device__ static int rank() { return static_cast<int>(threadIdx.x % kWarp); }
   __device__ static int size() { return kWarp; }
   __device__ static void sync() { __syncwarp(); }
   __device__ static void await_inputs() { wait_for_earlier_kernels(); }
+  __device__ static void prefetch(const float* values, int count) {
+    prefetch_floats<WarpTeam>(values, count);
+  }
+  __device__ static float sum(float value) {
+    sync();
+    return warp_sum(value);
+  }
   __device__ static std::uint64_t max(std::uint64_t value) {
     sync();
     return Largest::in_warp(value);
@@ -81,6 +95,7 @@ struct WarpTeam {
 template <int Threads>
 struct BlockTeam {
   static constexpr int kSize = Threads;
+  static constexpr int kLoadsInFlight = 2;
   using Scan = cub::BlockScan<std::uint64_t, Threads, cub::BLOCK_SCAN_WARP_SCANS>;
   struct Shared {
     typename Scan::TempStorage scan;
@@ -105,6 +120,9 @@ struct BlockTeam {
   }
 
   __device__ static void await_inputs() { wait_for_earlier_kernels(); }
+  __device__ static void prefetch(const float* values, int count) {
+    prefetch_floats<BlockTeam>(values, count);
+  }
 
   __device__ std::uint64_t max(std::uint64_t value) const { return reduce<Largest>(value); }
   __device__ float sum(float value) const {

@@ -81,6 +81,19 @@ __device__ inline std::uint32_t pack_pair(float first, float second) {
 __device__ inline float first_of(std::uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ inline float second_of(std::uint32_t pair) { return __uint_as_float(pair & 0xffff0000U); }
 
+// The fp16 value in a word's lower half.
+__device__ inline float first_half_of(std::uint32_t pair) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<std::uint16_t>(pair)));
+  return value;
+}
+
+// __byte_perm() without its masking of the selector, whose four nibbles must be below 8.
+__device__ inline std::uint32_t permute(std::uint32_t low, std::uint32_t high, std::uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
 __device__ inline uint2 pack_four(float4 value) {
   return {pack_pair(value.x, value.y), pack_pair(value.z, value.w)};
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "backend/cuda/code_layout.cuh"
 #include "backend/cuda/twelve_bits.cuh"
@@ -12,8 +13,8 @@
 //
 // In bf16, W8A8 and FP8, an output has a line, just as the tensor cores read it from shared memory. In FP8,
 // each output's scale follows the lines. Quantised codes lie in the order in which each thread dequantises
-// them, and a warp's codes are followed by their steps and lows. For kCodes, see CodeLayout, and for
-// kTwelveBits, TwelveBitSlice.
+// them, and a warp's codes are followed by their steps and lows. For kCodes, see CodeLayout, for
+// kLowBits, LowBitLayout, and for kTwelveBits, TwelveBitSlice.
 namespace forerun::cuda {
 
 constexpr int kTileCols = 128;
@@ -28,8 +29,9 @@ static_assert(kLineBytes == kFp8Inputs && kLineBytes == kCodeGroups * kGroupInpu
 
 // The layouts of tiles, each with its own matmul kernels. The first six are those of Precision. kFloat4 is
 // kCodes in MXFP4, and kFp8ByOutput is kFp8 whose scales do not change along the inputs, so the epilogue can
-// apply them. kTwelveBits has the values of kBf16 in less memory.
-enum class Format { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput, kTwelveBits };
+// apply them. kTwelveBits has the values of kBf16 in less memory, and kLowBits those of GGUF's smallest
+// types.
+enum class Format { kBf16, kInt8, kInt4, kW8A8, kFp8, kCodes, kFloat4, kFp8ByOutput, kTwelveBits, kLowBits };
 
 HOST_DEVICE constexpr Format format_of(Precision precision) { return static_cast<Format>(precision); }
 static_assert(format_of(Precision::kBf16) == Format::kBf16 && format_of(Precision::kInt8) == Format::kInt8 &&
@@ -52,9 +54,10 @@ HOST_DEVICE constexpr int tile_depth_of(Format format) {
   return is_lossless(format) ? kLineBytes / 2 : kLineBytes;
 }
 
-// For kCodes, this is an upper bound.
+// For kCodes and kLowBits, this is an upper bound.
 HOST_DEVICE constexpr int tile_bytes_of(Format format) {
   if (format == Format::kTwelveBits) return kTileWarps * sizeof(TwelveBitSlice);
+  if (format == Format::kLowBits) return kTileWarps * LowBitLayout::kMaxSliceBytes;
   const int scale_words = format == Format::kCodes ? kLineBytes / kLeastSpan
                           : has_codes(format)      ? kCodeGroups
                           : is_fp8(format)         ? 1
@@ -64,6 +67,7 @@ HOST_DEVICE constexpr int tile_bytes_of(Format format) {
 }
 
 HOST_DEVICE constexpr int tile_bytes_of(Format format, const CodeLayout& codes) {
+  if (format == Format::kLowBits) return kTileWarps * codes.low_bits.slice_bytes();
   return format == Format::kCodes ? kTileWarps * kCodeGroups * codes.bytes : tile_bytes_of(format);
 }
 
@@ -140,13 +144,18 @@ class WeightTiles : public Weight {
   const LoraView& lora() const { return lora_; }
 
   // The bytes of the weight in bf16, if a large batch should dequantise it ahead, and otherwise 0. That gains
-  // nothing for the simpler formats, nor for experts and heads, which get few rows.
+  // nothing for the simpler formats, nor for experts and heads, which get few rows. For kLowBits, the
+  // scratch would take the memory that the format saves.
   std::size_t bf16_scratch_bytes() const {
     constexpr int kMostCols = 1 << 15;  // of a layer; more are a vocabulary
-    if (format_ != Format::kCodes || groups > 1 || cols > kMostCols) return 0;
+    if (format_ != Format::kCodes || halves[0] || groups > 1 || cols > kMostCols) return 0;
     return std::size_t{1} * strips() * view().depth_tiles * kCodeGroups * kOperandBytes;
   }
   void* bf16_scratch = nullptr;  // shared with other weights
+
+  // If a gate and its up projection have different formats, each is a weight of its own, and this has no
+  // tiles.
+  std::unique_ptr<WeightTiles> halves[2];
 
  private:
   friend class Packer;
@@ -154,6 +163,7 @@ class WeightTiles : public Weight {
   Format format_ = format_of(precision);
   CodeLayout codes_;
   Memory tiles_;
+  Memory grid_;
   Memory bias_;
   Memory scales_;
   LoraView lora_{};

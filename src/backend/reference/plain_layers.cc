@@ -271,17 +271,18 @@ void run(const MlaAttentionOp& op) {
   for (int item = 0; item < op.queries.rows; ++item) {
     const int row = item % op.batch.rows.size;
     if (op.batch.rows[row].run < 0) continue;
+    const MlaKeys keys(op, row);
     std::vector<double> scores;
-    scores.reserve(op.keys(row));
-    for (int i = 0; i < op.keys(row); ++i)
+    scores.reserve(keys.count);
+    for (int i = 0; i < keys.count; ++i)
       scores.push_back(op.scale *
-                       dot(op.queries.row<float>(item), op.cells[op.cell(row, i)].data, op.queries.cols));
+                       dot(op.queries.row<float>(item), op.cells[keys.cell(i)].data, op.queries.cols));
     const double top = std::ranges::max(scores);
     double total = op.sinks != nullptr ? std::exp(op.sinks[item / op.batch.rows.size] - top) : 0;
     std::vector<double> mixed(op.out.cols);
-    for (int i = 0; i < op.keys(row); ++i) {
+    for (int i = 0; i < keys.count; ++i) {
       const double weight = std::exp(scores[i] - top);
-      const Bf16* value = op.cells[op.cell(row, i)].data;
+      const Bf16* value = op.cells[keys.cell(i)].data;
       total += weight;
       for (int col = 0; col < op.out.cols; ++col) mixed[col] += weight * to_float(value[col]);
     }

@@ -72,6 +72,11 @@ class ReferenceBackend final : public HostBackend {
     run(op.matmul);
   }
 
+  static void run(const RoutedMatmulOp& op) {
+    run(op.route);
+    run(op.matmul);
+  }
+
   static void run(const MoeRouteOp& op) {
     run(op.router);
     run(op.sort);

@@ -7,7 +7,7 @@
 // batched.
 namespace forerun {
 
-// Copies `count` columns of `values`, from `first` on, to each row's cell. One item is a row.
+// Copies `count` columns of `values`, from `first` on, to each row's cell. One item is a Piece of those.
 struct StoreCellsOp {
   DeviceSpan<Row> rows;
   Matrix values;
@@ -15,13 +15,17 @@ struct StoreCellsOp {
   int count;
   DeviceTable<Bf16> cells;
 
-  int items() const { return values.rows; }
+  HOST_DEVICE Matrix copied() const { return {.rows = values.rows, .cols = count}; }
+  int items() const { return Piece::count(copied()); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
-  HOST_DEVICE void operator()(auto& team, int row) const {
+  HOST_DEVICE void operator()(auto& team, int item) const {
+    const auto [row, begin, end] = Piece(copied(), item);
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
-    for (int i = team.rank(); i < count; i += team.size())
-      cell[i] = to_bf16(values.row<float>(row)[first + i]);
+    map_range(
+        team, begin, end, [&](int i) { return values.row<float>(row)[first + i]; },
+        [&](int i, float value) { cell[i] = to_bf16(value); });
   }
 };
 
@@ -88,27 +92,41 @@ struct CompressOp {
   }
 
  private:
+  // A thread reads its tokens alone, several at a time.
+  struct OneThread {
+    static constexpr int kLoadsInFlight = 16;
+
+    HOST_DEVICE static int rank() { return 0; }
+    HOST_DEVICE static int size() { return 1; }
+  };
+
   // An online softmax, in the order of the positions.
   HOST_DEVICE float pool(const Compressor& own, int row, int channel) const {
     const int ratio = entries.ratio();
     const int start = batch.rows[row].position + 1 - ratio;
+    const TokenCells cell_of_token(batch, row);
     float top = -INFINITY;
     float total = 0;
     float sum = 0;
-    for (int token = own.overlaps ? greater(start - ratio, 0) : start; token < start + ratio; ++token) {
+    const int first = own.overlaps ? greater(start - ratio, 0) : start;
+    const auto read = [&](int token) {
       const int value = own.overlaps && token >= start ? own.width + channel : channel;
-      const Bf16* cached = inputs[cell_at(batch, row, token)].data + own.first_input + value;
+      const Bf16* cached = inputs[cell_of_token(token)].data + own.first_input + value;
       const float logit =
           own.biases == nullptr
               ? 0
               : to_float(cached[own.values()]) + own.biases[(token & (ratio - 1)) * own.values() + value];
-      const float higher = fmaxf(top, logit);
+      return TwoFloats{logit, to_float(cached[0])};
+    };
+    OneThread thread;
+    map_range(thread, first, start + ratio, read, [&](int, TwoFloats token) {
+      const float higher = fmaxf(top, token.first);
       const float kept = expf(top - higher);
-      const float weight = expf(logit - higher);
+      const float weight = expf(token.first - higher);
       total = total * kept + weight;
-      sum = sum * kept + weight * to_float(cached[0]);
+      sum = sum * kept + weight * token.second;
       top = higher;
-    }
+    });
     return sum / total;
   }
 };

@@ -161,6 +161,8 @@ struct FinishDeltaRuleOp {
 // Mamba-2's output before its norm: (the scan's output + D x) times the SiLU of a gate. One item is a Piece
 // of `out`.
 struct MambaGateOp {
+  static constexpr bool kReadsAhead = true;
+
   Recurrence pass;
   Matrix scanned;
   const float* skips;  // D, by head
@@ -168,6 +170,7 @@ struct MambaGateOp {
   Matrix out;
 
   int items() const { return Piece::count(out); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
@@ -175,14 +178,18 @@ struct MambaGateOp {
     if (run < 0) return;
     const DeltaShape& shape = pass.cache.shape;
     const float* mixed = pass.targets(pass.batch.runs[run], row).mixed;
-    for (int col = first + team.rank(); col < end; col += team.size()) {
+    team.prefetch(skips, shape.value_heads);
+    team.await_inputs();
+    const auto read = [&](int col) {
       const int head = col / shape.value_width;
       const int i = col % shape.value_width;
-      const float value = scanned.row<float>(row)[head * shape.value_stride() + i] +
-                          skips[head] * DeltaShape::mixed_element(mixed + shape.value_at(head), i);
-      const float gate = pass.raw.row<float>(row)[first_gate + col];
-      out.row<float>(row)[col] = value * gate * sigmoid(gate);
-    }
+      return TwoFloats{scanned.row<float>(row)[head * shape.value_stride() + i] +
+                           skips[head] * DeltaShape::mixed_element(mixed + shape.value_at(head), i),
+                       pass.raw.row<float>(row)[first_gate + col]};
+    };
+    map_range(team, first, end, read, [&](int col, TwoFloats own) {
+      out.row<float>(row)[col] = own.first * own.second * sigmoid(own.second);
+    });
   }
 };
 

@@ -13,13 +13,15 @@ struct ScaleAddOp {
   float keep;
 
   int items() const { return Piece::count(out); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const Piece piece(out, item);
     const float* from = in.row<float>(piece.row);
     float* to = out.row<float>(piece.row);
-    for (int col = piece.first + team.rank(); col < piece.end; col += team.size())
-      to[col] = keep * to[col] + gain * from[col];
+    map_range(
+        team, piece.first, piece.end, [&](int col) { return keep * to[col] + gain * from[col]; },
+        [&](int col, float sum) { to[col] = sum; });
   }
 };
 

@@ -48,15 +48,18 @@ struct LayerNormOp {
   Norm norm;
 
   int items() const { return values.rows; }
+  bool runs_in_warps() const { return values.cols <= 2048; }
 
   HOST_DEVICE void operator()(auto& team, int row) const {
     float* own = values.row<float>(row);
     float sum = 0;
-    for (int col = team.rank(); col < values.cols; col += team.size()) sum += own[col];
+    map_range(team, 0, values.cols, [&](int col) { return own[col]; }, [&](int, float x) { sum += x; });
     const float mean = team.sum(sum) / static_cast<float>(values.cols);
     const float factor = inverse_rms(team, own, values.cols, mean, norm.epsilon);
-    for (int col = team.rank(); col < values.cols; col += team.size())
-      own[col] = (own[col] - mean) * factor * norm.scale[col] + norm.shift[col];
+    map_range(
+        team, 0, values.cols,
+        [&](int col) { return (own[col] - mean) * factor * norm.scale[col] + norm.shift[col]; },
+        [&](int col, float normed) { own[col] = normed; });
   }
 };
 

@@ -14,12 +14,14 @@ struct SigmoidGateOp {
   int step;
 
   int items() const { return Piece::count(values); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(values, item);
     const float* gate = gates.row<float>(row) + first_gate;
-    for (int col = first + team.rank(); col < end; col += team.size())
-      store(values, row, col, load(values, row, col) * sigmoid(gate[col * step]));
+    map_range(
+        team, first, end, [&](int col) { return TwoFloats{load(values, row, col), gate[col * step]}; },
+        [&](int col, TwoFloats own) { store(values, row, col, own.first * sigmoid(own.second)); });
   }
 };
 
@@ -33,16 +35,18 @@ struct ActivationOp {
   float gain = 1;
 
   int items() const { return Piece::count(out); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
-    for (int col = first + team.rank(); col < end; col += team.size()) {
-      const float x = gain * in.row<float>(row)[col];
-      const float factor = function == Function::kSilu   ? sigmoid(x)
-                           : function == Function::kGelu ? 0.5F * (1 + erff(x * 0.70710678F))
-                                                         : fmaxf(x, 0);
-      store(out, row, col, x * factor);
-    }
+    map_range(
+        team, first, end, [&](int col) { return gain * in.row<float>(row)[col]; },
+        [&](int col, float x) {
+          const float factor = function == Function::kSilu   ? sigmoid(x)
+                               : function == Function::kGelu ? 0.5F * (1 + erff(x * 0.70710678F))
+                                                             : fmaxf(x, 0);
+          store(out, row, col, x * factor);
+        });
   }
 };
 

@@ -42,6 +42,8 @@ struct SumSquaresOp {
 // Writes each normed group to the same columns of `out`, which may be the input. One item is a row and a
 // group.
 struct GroupRmsNormOp {
+  static constexpr bool kReadsAhead = true;
+
   ColumnGroups groups;
   const float* scale;
   float epsilon;
@@ -49,16 +51,21 @@ struct GroupRmsNormOp {
   Matrix out;
 
   int items() const { return groups.values.rows * groups.count; }
+  bool runs_in_warps() const { return groups.width <= 512; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item / groups.count;
     const int group = item % groups.count;
+    const int first = group * groups.width;
     const float* values = groups.of(row, group);
+    team.prefetch(scale + first, groups.width);
+    team.await_inputs();
     const float factor = mean_squares.data != nullptr
                              ? 1 / sqrtf(mean_squares.row<float>(row)[groups.first + group] + epsilon)
                              : inverse_rms(team, values, groups.width, 0, epsilon);
-    for (int i = team.rank(), first = group * groups.width; i < groups.width; i += team.size())
-      store(out, row, groups.start + first + i, values[i] * factor * scale[first + i]);
+    map_range(
+        team, 0, groups.width, [&](int i) { return values[i] * factor * scale[first + i]; },
+        [&](int i, float normed) { store(out, row, groups.start + first + i, normed); });
   }
 };
 

@@ -14,6 +14,7 @@ struct IndexerRopeOp {
   int first_rotated = 0;  // of a head's elements
 
   int items() const { return queries.rows * shape.index_heads; }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item / shape.index_heads;

@@ -42,11 +42,28 @@ HOST_DEVICE void rotate_pairs(auto& team, const float* rotation, int width, bool
   }
 }
 
-// The cell of the key at position `key`, as `row` sees it.
-HOST_DEVICE inline int cell_at(const Batch& batch, int row, int key) {
-  const int near = key - (batch.rows[row].position - kNearKeys + 1);
-  return near >= 0 ? batch.near_cells[row][near]
-                   : cell_of(batch.blocks[batch.runs[batch.rows[row].run].slot], key);
+// Gives the cell of the token at a position, as one row sees it.
+class TokenCells {
+ public:
+  HOST_DEVICE TokenCells(const Batch& batch, int row)
+      : first_near_(batch.rows[row].position - kNearKeys + 1),
+        near_(batch.near_cells[row].data),
+        blocks_(batch.blocks[batch.runs[batch.rows[row].run].slot].data) {}
+
+  HOST_DEVICE int operator()(int position) const {
+    const bool is_near = position >= first_near_;
+    const int found = *(is_near ? near_ + (position - first_near_) : blocks_ + position / kBlockTokens);
+    return is_near ? found : found * kBlockTokens + position % kBlockTokens;
+  }
+
+ private:
+  int first_near_;
+  const int* near_;
+  const int* blocks_;
+};
+
+HOST_DEVICE inline int cell_at(const Batch& batch, int row, int position) {
+  return TokenCells(batch, row)(position);
 }
 
 // Where a layer keeps its *entries*, which an indexer ranks. Each stands for an aligned group of ratio()
@@ -89,6 +106,7 @@ struct EntryMap {
 
 // Writes a token's MLA cell: the normed latent, the RoPE key and the indexer's key. One item is a row.
 struct MlaStoreOp {
+  static constexpr bool kReadsAhead = true;
   static constexpr float kEpsilon = 1e-6F;  // of the latent norms, whatever the config says
 
   MlaShape shape;
@@ -108,9 +126,13 @@ struct MlaStoreOp {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
+    team.prefetch(scale, shape.kv_lora_rank);
+    team.await_inputs();
     const float factor = inverse_rms(team, key, shape.kv_lora_rank, 0, kEpsilon);
-    for (int i = team.rank(); i < shape.kv_lora_rank; i += team.size())
-      cell[i] = to_bf16(key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0));
+    map_range(
+        team, 0, shape.kv_lora_rank,
+        [&](int i) { return key[i] * factor * scale[i] + (shift != nullptr ? shift[i] : 0); },
+        [&](int i, float value) { cell[i] = to_bf16(value); });
     rotate_pairs(
         team, rotations.row<float>(row), shape.rope_dim, shape.interleaved_rope,
         [&](int i) { return key[shape.kv_lora_rank + i]; },
@@ -138,16 +160,35 @@ struct MlaSplitQueryOp {
   Matrix queries;  // gets the rotated part, where a cell has the rotated key
 
   int items() const { return shape.heads * projected.rows; }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item % projected.rows;
     const float* query =
         projected.row<float>(row) + item / projected.rows * (shape.nope_dim + shape.rope_dim);
-    for (int i = team.rank(); i < shape.nope_dim; i += team.size()) store(plain, item, i, query[i]);
+    map_range(
+        team, 0, shape.nope_dim, [&](int i) { return query[i]; },
+        [&](int i, float value) { store(plain, item, i, value); });
     rotate_pairs(
         team, rotations.row<float>(row), shape.rope_dim, shape.interleaved_rope,
         [&](int i) { return query[shape.nope_dim + i]; },
         [&](int i, float value) { queries.row<float>(item)[shape.rope_offset() + i] = value; });
+  }
+};
+
+// The two ops above as one, which saves a GPU a kernel in a small batch.
+struct MlaPrepareOp {
+  static constexpr bool kReadsAhead = true;
+
+  MlaStoreOp store;
+  MlaSplitQueryOp split;
+
+  int items() const { return store.items() + split.items(); }
+
+  HOST_DEVICE void operator()(auto& team, int item) const {
+    if (item < store.rows.size) return store(team, item);
+    team.await_inputs();
+    split(team, item - store.rows.size);
   }
 };
 
@@ -157,15 +198,17 @@ struct ConcatGroupsOp {
   Matrix out;
 
   int items() const { return Piece::count(out); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     for (int group = first / groups.cols, start = group * groups.cols; start < end;
          ++group, start += groups.cols) {
       const float* own = groups.row<float>(group * out.rows + row);
-      for (int col = greater(first, start) + team.rank(); col < lesser(end, start + groups.cols);
-           col += team.size())
-        store(out, row, col, own[col - start]);
+      map_range(
+          team, greater(first, start), lesser(end, start + groups.cols),
+          [&](int col) { return own[col - start]; },
+          [&](int col, float value) { store(out, row, col, value); });
     }
   }
 };
@@ -187,26 +230,35 @@ struct MlaAttentionOp {
   EntryMap entries;
 
   HOST_DEVICE int heads() const { return queries.rows / batch.rows.size; }
-  HOST_DEVICE int keys(int row) const {
-    return listed(row) + batch.rows[row].position + 1 - first_token(row);
-  }
-  HOST_DEVICE int cell(int row, int i) const {
-    if (i >= listed(row)) return cell_at(batch, row, first_token(row) + i - listed(row));
-    return selects(row) ? selected[row][i] : entries.cell(batch, row, i);
+};
+
+// One row's list of keys: `listed` selected keys or compressed entries, and then its tokens from
+// `first_token` on.
+struct MlaKeys {
+  const MlaAttentionOp& op;
+  int row;
+  TokenCells tokens;
+  bool are_selected;
+  int listed;
+  int first_token;
+  int count;
+
+  HOST_DEVICE MlaKeys(const MlaAttentionOp& given, int index) : op(given), row(index), tokens(op.batch, row) {
+    const Row own = op.batch.rows[row];
+    const bool are_compressed = op.entries.are_compressed();
+    // What an indexer may select from: compressed entries, or else the tokens of whole groups.
+    const int candidates = op.entries.seen_at(own.position) << (are_compressed ? 0 : op.entries.log_ratio);
+    are_selected = op.selected.width > 0 && candidates > op.selected.width;
+    listed = are_selected ? op.selected.width : are_compressed ? candidates : 0;
+    first_token = are_selected && !are_compressed ? candidates
+                  : op.window > 0                 ? greater(own.window_end() + 1 - op.window, 0)
+                                                  : 0;
+    count = listed + own.position + 1 - first_token;
   }
 
- private:
-  // What an indexer may select from: compressed entries, or else the tokens of whole groups.
-  HOST_DEVICE int candidates(int row) const {
-    return entries.seen_at(batch.rows[row].position) << (entries.are_compressed() ? 0 : entries.log_ratio);
-  }
-  HOST_DEVICE bool selects(int row) const { return selected.width > 0 && candidates(row) > selected.width; }
-  HOST_DEVICE int listed(int row) const {
-    return selects(row) ? selected.width : entries.are_compressed() ? candidates(row) : 0;
-  }
-  HOST_DEVICE int first_token(int row) const {
-    if (selects(row) && !entries.are_compressed()) return candidates(row);
-    return window > 0 ? greater(batch.rows[row].window_end() + 1 - window, 0) : 0;
+  HOST_DEVICE int cell(int i) const {
+    if (i >= listed) return tokens(first_token + i - listed);
+    return are_selected ? op.selected[row][i] : op.entries.cell(op.batch, row, i);
   }
 };
 

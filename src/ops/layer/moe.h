@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "ops/layer/dense.h"
 #include "ops/row_math.h"
 #include "ops/speculate/draft_top_k.h"
 #include "ops/team.h"
@@ -47,11 +48,11 @@ struct Routing {
     if (scoring == Scoring::kSqrtSoftplus) return sqrtf(softplus(logit));
     return scoring == Scoring::kSigmoid ? sigmoid(logit) : expf(logit - top);
   }
-  // `chosen` is the sum of the chosen experts' scores, and `scores` has those of all.
-  HOST_DEVICE float weight_of(float score, float chosen, const float* scores) const {
+  // `chosen` is the sum of the chosen experts' scores, and score_at(expert) gives any score.
+  HOST_DEVICE float weight_of(float score, float chosen, auto score_at) const {
     const bool is_softmax = scoring == Scoring::kSoftmax;
     float total = normalizes ? chosen : is_softmax ? 0 : 1;
-    for (int i = 0; i < experts && !normalizes && is_softmax; ++i) total += scores[i];
+    for (int i = 0; i < experts && !normalizes && is_softmax; ++i) total += score_at(i);
     return score / (total + 1e-20F) * scale;
   }
   HOST_DEVICE float shared_weight(const float* logits) const {
@@ -103,7 +104,8 @@ struct RouterTopKOp {
       if (i % team.size() == team.rank()) own[i].expert = expert;
     }
     for (int i = team.rank(); i < routing.top_k; i += team.size())
-      own[i].weight = routing.weight_of(scores[own[i].expert], total, scores);
+      own[i].weight =
+          routing.weight_of(scores[own[i].expert], total, [&](int other) { return scores[other]; });
     if (team.rank() == 0 && own.size > routing.top_k)
       own[routing.top_k] = {routing.experts, routing.shared_weight(scores)};
   }
@@ -239,6 +241,13 @@ struct MoeRouteOp {
   RouterTopKOp router;
   SortByExpertOp sort;
   MoePermuteOp permute;
+};
+
+// Routing, and the experts' first matmul. It is one op so that a back end may fuse the two, with the same
+// bits, and then need not fill that matmul's input.
+struct RoutedMatmulOp {
+  MoeRouteOp route;
+  MatmulOp matmul;
 };
 
 // Adds the experts' weighted results to their rows, in the router's order. One item is a Piece of `out`.

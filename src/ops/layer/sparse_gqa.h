@@ -19,7 +19,7 @@ struct HeadRotary {
     const float factor = inverse_rms(team, head, width, 0, epsilon);
     const auto normed = [&](int i) { return head[i] * factor * scale[i]; };
     rotate_pairs(team, rotations.row<float>(row), rotated, false, normed, put);
-    for (int i = rotated + team.rank(); i < width; i += team.size()) put(i, normed(i));
+    map_range(team, rotated, width, normed, put);
   }
 };
 
@@ -56,6 +56,7 @@ struct SparseQueryOp {
   Matrix queries;
 
   int items() const { return heads * projected.rows; }
+  static bool runs_in_warps() { return true; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item % projected.rows;
@@ -74,13 +75,15 @@ struct GateHeadsOp {
   Matrix out;
 
   int items() const { return mixed.rows; }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item % out.rows;
     const int first = item / out.rows * mixed.cols;
     const float* gates = projected.row<float>(row) + 2 * first + mixed.cols;
-    for (int i = team.rank(); i < mixed.cols; i += team.size())
-      store(out, row, first + i, load(mixed, item, i) * sigmoid(gates[i]));
+    map_range(
+        team, 0, mixed.cols, [&](int i) { return TwoFloats{load(mixed, item, i), gates[i]}; },
+        [&](int i, TwoFloats own) { store(out, row, first + i, own.first * sigmoid(own.second)); });
   }
 };
 

@@ -9,6 +9,32 @@ namespace forerun {
 
 constexpr int kMaxStreams = 4;
 
+// One column of all streams. Those that the model lacks are 0.
+struct StreamColumn {
+  float at[kMaxStreams];
+
+  // The loads are unconditional, so that a GPU has them in flight together.
+  HOST_DEVICE static StreamColumn of(Matrix streams, int row, int col, int width) {
+    StreamColumn column{};
+    for (int i = 0; i < kMaxStreams; ++i) {
+      const bool exists = i * width < streams.cols;
+      const float value = load(streams, row, (exists ? i * width : 0) + col);
+      column.at[i] = exists ? value : 0;
+    }
+    return column;
+  }
+};
+
+// A column of the streams, and of the branch that is added to them.
+struct BranchColumn {
+  StreamColumn streams;
+  float branch;
+
+  HOST_DEVICE static BranchColumn of(Matrix streams, Matrix branch, int row, int col) {
+    return {StreamColumn::of(streams, row, col, branch.cols), branch.row<float>(row)[col]};
+  }
+};
+
 // Sets every stream to `common`, plus its own row of `stacked` if that is given. One item is a Piece of
 // `common`.
 struct FillStreamsOp {
@@ -54,17 +80,24 @@ struct MeanStreamsOp {
   Matrix cleared = {};  // if given, it is zeroed; it has the shape of `out`
 
   int items() const { return Piece::count(out); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(out, item);
     const int count = streams.cols / out.cols;
-    for (int col = first + team.rank(); col < end; col += team.size()) {
+    const auto read = [&](int col) {
+      const StreamColumn own = StreamColumn::of(streams, row, col, out.cols);
+      const StreamColumn logits =
+          gates.data != nullptr ? StreamColumn::of(gates, row, col, out.cols) : StreamColumn{};
       float sum = 0;
-      for (int at = col; at < streams.cols; at += out.cols)
-        sum += load(streams, row, at) * (gates.data != nullptr ? sigmoid(gates.row<float>(row)[at]) : 1);
+      for (int i = 0; i < kMaxStreams; ++i)
+        sum += own.at[i] * (gates.data != nullptr ? sigmoid(logits.at[i]) : 1);
+      return sum;
+    };
+    map_range(team, first, end, read, [&](int col, float sum) {
       store(out, row, col, sum / static_cast<float>(count));
       if (cleared.data != nullptr) cleared.row<float>(row)[col] = 0;
-    }
+    });
   }
 };
 
@@ -77,30 +110,48 @@ struct InjectBranchOp {
   Matrix streams;
 
   int items() const { return Piece::count(branch); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(branch, item);
     const int count = streams.cols / branch.cols;
-    for (int i = 0; i < count; ++i) {
-      const float weight = 2 * sigmoid(logits.row<float>(row)[first_logit + i] / static_cast<float>(count));
-      for (int col = first + team.rank(); col < end; col += team.size())
-        streams.row<float>(row)[i * branch.cols + col] += weight * branch.row<float>(row)[col];
-    }
+    float weights[kMaxStreams];
+    for (int i = 0; i < kMaxStreams; ++i)
+      weights[i] =
+          2 * sigmoid(logits.row<float>(row)[first_logit + lesser(i, count - 1)] / static_cast<float>(count));
+    map_range(
+        team, first, end, [&](int col) { return BranchColumn::of(streams, branch, row, col); },
+        [&](int col, const BranchColumn& own) {
+          for (int i = 0; i < kMaxStreams; ++i) {
+            if (i < count)
+              streams.row<float>(row)[i * branch.cols + col] = own.streams.at[i] + weights[i] * own.branch;
+          }
+        });
   }
 };
 
 // The logits of a manifold-constrained hyper-connection (mHC), as in DeepSeek-V4. For n streams there are n
 // to read them, n to write the branch, and n * n to mix them.
 struct MixLogits {
-  // The projection's outputs: those of its weights rounded to bf16, and then those of the rounding errors.
+  // The projection's outputs: those of its weights rounded to bf16, and then those of the rounding errors. A
+  // row of the streams may have been cut into `parts` rows. Part i then counts only with the i-th block of
+  // outputs.
   Matrix projected;
+  int parts;
   const float* scales;  // this and `biases` are by logit
   const float* biases;
   float epsilon;
 
+  HOST_DEVICE int count() const { return projected.cols / parts / 2; }
+
   HOST_DEVICE float at(int row, int i) const {
-    const float* own = projected.row<float>(row) + i;
-    return (own[0] + own[projected.cols / 2]) * scales[i] + biases[i];
+    float sum = 0;
+    for (int part = 0; part < kMaxStreams; ++part) {
+      const int own = lesser(part, parts - 1);
+      const float* pair = projected.row<float>(row * parts + own) + 2 * own * count() + i;
+      sum += (pair[0] + pair[count()]) * (part < parts ? 1.0F : 0.0F);
+    }
+    return sum * scales[i] + biases[i];
   }
 };
 
@@ -113,6 +164,8 @@ struct StreamMix {
 // mHC before a branch: sums the streams into its input, and works out each row's StreamMix. One item is a
 // Piece of `input`, or a row of `mixes`.
 struct ReadStreamsOp {
+  static constexpr bool kReadsAhead = true;
+
   Matrix streams;
   MixLogits logits;
   Matrix input;
@@ -122,48 +175,59 @@ struct ReadStreamsOp {
   Matrix cleared = {};  // the branch's output, which is zeroed
 
   int items() const { return mixes.size + Piece::count(input); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int count = streams.cols / input.cols;
-    if (item < mixes.size) {
-      if (team.rank() == 0) mixes[item] = mix_of(item, count);
-      return;
-    }
+    team.prefetch(logits.scales, logits.count());
+    team.prefetch(logits.biases, logits.count());
+    team.await_inputs();
+    if (item < mixes.size) return write_mix(team, item, count);
     const auto [row, first, end] = Piece(input, item - mixes.size);
-    float* sum = input.row<float>(row);
-    for (int i = 0; i < count; ++i) {
-      const float weight = sigmoid(logits.at(row, i)) + logits.epsilon;
-      const float* stream = streams.row<float>(row) + i * input.cols;
-      for (int col = first + team.rank(); col < end; col += team.size())
-        sum[col] = (i > 0 ? sum[col] : 0) + weight * stream[col];
-    }
-    for (int col = first + team.rank(); col < end && cleared.data != nullptr; col += team.size())
-      cleared.row<float>(row)[col] = 0;
+    float weights[kMaxStreams];
+    for (int i = 0; i < kMaxStreams; ++i)
+      weights[i] = sigmoid(logits.at(row, lesser(i, count - 1))) + logits.epsilon;
+    map_range(
+        team, first, end, [&](int col) { return StreamColumn::of(streams, row, col, input.cols); },
+        [&](int col, const StreamColumn& own) {
+          float sum = 0;
+          for (int i = 0; i < kMaxStreams; ++i) sum += weights[i] * own.at[i];
+          input.row<float>(row)[col] = sum;
+          if (cleared.data != nullptr) cleared.row<float>(row)[col] = 0;
+        });
   }
 
  private:
+  // The team gathers the logits in the row's StreamMix, and one thread normalises them.
+  HOST_DEVICE void write_mix(auto& team, int row, int count) const {
+    for (int k = team.rank(); k < (1 + kMaxStreams) * kMaxStreams; k += team.size()) {
+      const int i = k / kMaxStreams;
+      const int j = k % kMaxStreams;
+      const float logit = i <= count && j < count ? logits.at(row, (1 + i) * count + j) : -INFINITY;
+      (i == 0 ? mixes[row].write : mixes[row].mix[i - 1])[j] = logit;
+    }
+    team.sync();
+    if (team.rank() == 0) mixes[row] = normalized(mixes[row], count);
+  }
+
   // The loops have fixed bounds, so that a GPU keeps the matrix in registers.
-  HOST_DEVICE StreamMix mix_of(int row, int count) const {
-    StreamMix result{};
+  HOST_DEVICE StreamMix normalized(StreamMix result, int count) const {
     for (int i = 0; i < kMaxStreams; ++i) {
-      if (i >= count) continue;
-      result.write[i] = 2 * sigmoid(logits.at(row, count + i));
+      result.write[i] = 2 * sigmoid(result.write[i]);
       float (&own)[kMaxStreams] = result.mix[i];
       float top = -INFINITY;
       float total = 0;
-      for (int j = 0; j < kMaxStreams; ++j) {
-        own[j] = j < count ? logits.at(row, (2 + i) * count + j) : -INFINITY;
-        top = fmaxf(top, own[j]);
-      }
+      for (const float value : own) top = fmaxf(top, value);
       for (float& value : own) total += value = expf(value - top);
-      for (int j = 0; j < kMaxStreams; ++j) own[j] = j < count ? own[j] / total + logits.epsilon : 0;
+      for (int j = 0; j < kMaxStreams; ++j)
+        own[j] = i < count && j < count ? own[j] * reciprocal(total) + logits.epsilon : 0;
     }
     // Sinkhorn's iteration makes the matrix doubly stochastic.
     const auto normalize = [&](auto element) {
       for (int i = 0; i < kMaxStreams; ++i) {
         float total = 0;
         for (int j = 0; j < kMaxStreams; ++j) total += element(i, j);
-        const float factor = 1 / (total + logits.epsilon);
+        const float factor = reciprocal(total + logits.epsilon);
         for (int j = 0; j < kMaxStreams; ++j) element(i, j) *= factor;
       }
     };
@@ -182,21 +246,21 @@ struct WriteStreamsOp {
   Matrix streams;
 
   int items() const { return Piece::count(branch); }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const auto [row, first, end] = Piece(branch, item);
     const int count = streams.cols / branch.cols;
-    const StreamMix own = mixes[row];
-    for (int col = first + team.rank(); col < end; col += team.size()) {
-      float* values = streams.row<float>(row) + col;
-      float before[kMaxStreams];
-      for (int i = 0; i < kMaxStreams; ++i) before[i] = i < count ? values[i * branch.cols] : 0;
-      for (int j = 0; j < kMaxStreams; ++j) {
-        float sum = own.write[j] * branch.row<float>(row)[col];
-        for (int i = 0; i < kMaxStreams; ++i) sum += own.mix[i][j] * before[i];
-        if (j < count) values[j * branch.cols] = sum;
-      }
-    }
+    const StreamMix mix = mixes[row];
+    map_range(
+        team, first, end, [&](int col) { return BranchColumn::of(streams, branch, row, col); },
+        [&](int col, const BranchColumn& own) {
+          for (int j = 0; j < kMaxStreams; ++j) {
+            float sum = mix.write[j] * own.branch;
+            for (int i = 0; i < kMaxStreams; ++i) sum += mix.mix[i][j] * own.streams.at[i];
+            if (j < count) streams.row<float>(row)[j * branch.cols + col] = sum;
+          }
+        });
   }
 };
 

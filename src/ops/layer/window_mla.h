@@ -16,12 +16,13 @@ HOST_DEVICE inline float round_to_fp8(float value) {
 
 // Norms a token's vector and writes its cell. One item is a row.
 struct WindowMlaStoreOp {
+  static constexpr bool kReadsAhead = true;
   static constexpr int kGroup = 64;
 
   MlaShape shape;
   DeviceSpan<Row> rows;
   Matrix rotations;
-  Matrix keys;
+  Matrix keys;  // may be overwritten
   const float* scale;
   float epsilon;
   DeviceTable<Bf16> cells;
@@ -33,27 +34,43 @@ struct WindowMlaStoreOp {
     if (rows[row].run < 0) return;
     Bf16* cell = cells[rows[row].cell].data;
     const float* key = keys.row<float>(row);
+    team.prefetch(scale, keys.cols);
+    team.await_inputs();
     const float factor = inverse_rms(team, key, keys.cols, 0, epsilon);
     const auto normed = [&](int i) { return key[i] * factor * scale[i]; };
-    for (int i = team.rank(); i < shape.kv_lora_rank && !rounds_to_fp8; i += team.size())
-      cell[i] = to_bf16(normed(i));
-    for (int first = team.rank() * kGroup; first < shape.kv_lora_rank && rounds_to_fp8;
-         first += team.size() * kGroup) {
-      const int end = lesser(first + kGroup, shape.kv_lora_rank);
-      float top = 1e-4F;
-      for (int i = first; i < end; ++i) top = greater(top, fabsf(normed(i)));
-      const float unit = float_from_bits((bits_of(top / 448) + 0x7fffffU) & 0x7f800000U);
-      for (int i = first; i < end; ++i) cell[i] = to_bf16(round_to_fp8(normed(i) / unit) * unit);
-    }
+    const auto put = [&](int i, float value) { cell[i] = to_bf16(value); };
+    rounds_to_fp8 ? round_groups(team, keys.row<float>(row), normed, put)
+                  : map_range(team, 0, shape.kv_lora_rank, normed, put);
     rotate_pairs(
         team, rotations.row<float>(row), shape.rope_dim, true,
         [&](int i) { return normed(shape.kv_lora_rank + i); },
         [&](int i, float value) { cell[shape.rope_offset() + i] = to_bf16(value); });
   }
+
+ private:
+  // Threads that share a group each find its largest value, which is sooner than exchanging it.
+  HOST_DEVICE void round_groups(auto& team, float* key, auto normed, auto put) const {
+    const int count = shape.kv_lora_rank;
+    map_range(team, 0, count, normed, [&](int i, float value) { key[i] = value; });
+    team.sync();
+    const ThreadRange own(team, count);
+    float unit = 0;
+    for (int i = own.first; i < own.end; ++i) {
+      if (i == own.first || i % kGroup == 0) {
+        float top = 1e-4F;
+        for (int j = 0; j < kGroup; ++j)
+          top = greater(top, fabsf(key[lesser(i / kGroup * kGroup + j, count - 1)]));
+        unit = float_from_bits((bits_of(top / 448) + 0x7fffffU) & 0x7f800000U);
+      }
+      put(i, round_to_fp8(key[i] / unit) * unit);
+    }
+  }
 };
 
 // RMS-norms a query without weights, applies RoPE, and lays it out like a cell. One item is a head and a row.
 struct WindowMlaQueryOp {
+  static constexpr bool kReadsAhead = true;
+
   MlaShape shape;
   Matrix rotations;
   Matrix projected;
@@ -61,16 +78,22 @@ struct WindowMlaQueryOp {
   Matrix queries;
 
   int items() const { return shape.heads * projected.rows; }
+  static bool runs_in_warps() { return true; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int row = item % projected.rows;
     const float* query = projected.row<float>(row) + item / projected.rows * shape.v_dim;
-    const float factor = inverse_rms(team, query, shape.v_dim, 0, epsilon);
     float* out = queries.row<float>(item);
-    for (int i = team.rank(); i < shape.kv_lora_rank; i += team.size()) out[i] = query[i] * factor;
+    const float* rotation = rotations.row<float>(row);
+    team.prefetch(rotation, shape.rope_dim);
+    team.await_inputs();
+    team.prefetch(query, shape.v_dim);
+    const float factor = inverse_rms(team, query, shape.v_dim, 0, epsilon);
+    map_range(
+        team, 0, shape.kv_lora_rank, [&](int i) { return query[i] * factor; },
+        [&](int i, float value) { out[i] = value; });
     rotate_pairs(
-        team, rotations.row<float>(row), shape.rope_dim, true,
-        [&](int i) { return query[shape.kv_lora_rank + i] * factor; },
+        team, rotation, shape.rope_dim, true, [&](int i) { return query[shape.kv_lora_rank + i] * factor; },
         [&](int i, float value) { out[shape.rope_offset() + i] = value; });
   }
 };
@@ -84,6 +107,7 @@ struct InverseRopeOp {
   Matrix groups;
 
   int items() const { return mixed.rows; }
+  bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
     const int rows = mixed.rows / shape.heads;
@@ -93,7 +117,7 @@ struct InverseRopeOp {
     const auto put = [&](int i, float value) {
       store(groups, head / heads * rows + item % rows, head % heads * shape.v_dim + i, value);
     };
-    for (int i = team.rank(); i < shape.kv_lora_rank; i += team.size()) put(i, at(i));
+    map_range(team, 0, shape.kv_lora_rank, at, put);
     // Swapping the two of a pair reverses a rotation.
     rotate_pairs(
         team, rotations.row<float>(item % rows), shape.rope_dim, true,

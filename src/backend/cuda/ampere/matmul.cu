@@ -21,7 +21,7 @@ struct Stage {
   static constexpr int kThreads = Warps * kWarp;
   static constexpr int kWeightBytes = Warps * tile_bytes_of(S::kFormat) / kTileWarps;
   static constexpr int kBytes = S::kInputBytes + kWeightBytes;
-  static constexpr int kCount = lesser((Warps == kTileWarps ? 98 : 49) * 1024 / kBytes, 8);
+  static constexpr int kCount = lesser(((Warps == kTileWarps ? 98 : 49) * 1024 - S::kGridBytes) / kBytes, 8);
 
   static_assert(kCount >= 2);
 
@@ -97,6 +97,7 @@ __global__ void __launch_bounds__(Warps* kWarp) narrow_kernel(const __grid_const
     return Own{shared_address(memory) + tile % Own::kCount * Own::kBytes, product.weights.codes};
   };
 
+  load_grid<S::kFormat>(product.weights.codes);
   typename S::Sum sums[S::kRows / 8][4] = {};
   for (int tile = 1 - Own::kCount; tile < product.weights.depth_tiles; ++tile) {
     await_copies<Own::kCount - 2>();
@@ -131,7 +132,7 @@ void multiply_on_ampere(Stream& stream, const Product& product) {
     if constexpr (!is_fp8(F)) {
       if (product.usual_rows() <= 16) return launch_narrow<F, 16, 2>(stream, product);
       if (product.usual_rows() <= 128) return launch_narrow<F, 32, 4>(stream, product);
-      launch_narrow<F, F == Format::kCodes ? 64 : 128, kTileWarps>(stream, product);
+      launch_narrow<F, F == Format::kCodes || F == Format::kLowBits ? 64 : 128, kTileWarps>(stream, product);
     }
   });
 }

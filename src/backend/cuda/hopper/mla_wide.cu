@@ -1,5 +1,6 @@
-// MLA for many rows, with the arithmetic of mla_attention.cu. A job is 64 heads of one row. The keys are
-// split four ways, as among a cluster's blocks there, and one block takes the four shares in turn.
+// MLA for many rows, with the arithmetic of mla_attention.cu. A job is 64 heads of one row, or all heads of a
+// few rows of a prompt. The keys are split into shares, as among a cluster's blocks there, and one block
+// takes the shares in turn.
 #include "backend/cuda/hopper/attention_512.cuh"
 
 namespace forerun::cuda {
@@ -14,26 +15,46 @@ class MlaJob {
   static constexpr bool kKeysAreValues = true;
 
   HOST_DEVICE static int count(const Args& op) {
-    return op.batch.rows.size * ceil_div(op.heads(), int{kTileLines});
+    return round_up(op.batch.rows.size, mla_rows_together(op)) * head_tiles(op);
   }
   __device__ static float4* fold_scratch(const Args& op) { return static_cast<float4*>(op.scratch); }
 
   __device__ static Softmax first_softmax(const Args& op, int index, int which) {
-    const int head = first_head_of(op, index) + own_line(which);
-    return op.sinks != nullptr && head < op.heads() ? Softmax{op.sinks[head] * kLog2E, 1} : Softmax{};
+    const int head = (index % head_tiles(op) * kTileLines + own_line(which)) % op.heads();
+    return op.sinks != nullptr ? Softmax{op.sinks[head] * kLog2E, 1} : Softmax{};
   }
 
-  __device__ MlaJob(const Args& op, int index)
-      : op_(op),
-        row_(index / ceil_div(op.heads(), int{kTileLines})),
-        first_head_(first_head_of(op, index)),
-        keys_(op.batch.rows[row_].run < 0 ? 0 : op.keys(row_)) {}
+  // Every row has an index, but only the first of the rows that go together has keys. The order of the
+  // indices keeps such first rows side by side, so that all blocks get as many.
+  __device__ MlaJob(const Args& op, int index) : op_(op), first_head_(index % head_tiles(op) * kTileLines) {
+    const int together = mla_rows_together(op);
+    const int groups = ceil_div(op.batch.rows.size, together);
+    row_ = index / head_tiles(op) % groups * together + index / head_tiles(op) / groups;
+    if (row_ >= op.batch.rows.size || op.batch.rows[row_].run < 0) return;
+    if (const SequenceRows run = op.batch.runs[op.batch.rows[row_].run]; together > 1 && run.is_prefill) {
+      const int first = row_ - (row_ - run.first_row) % together;
+      const int last = min(first + together, run.first_row + run.rows) - 1;
+      const MlaKeys most(op, last);
+      const int fewest = op.batch.rows[first].position + 1;
+      if (!most.are_selected && most.count == fewest + last - first &&
+          mla_shares(fewest) == mla_shares(most.count)) {
+        if (row_ != first) return;
+        row_ = last, rows_before_ = last - first;
+      }
+    }
+    keys_ = MlaKeys(op, row_).count;
+    round_ = mla_shares(keys_) * kStepKeys;
+  }
 
   __device__ bool goes_on() const { return first_ < keys_; }
-  __device__ bool ends_segment() const { return first_ + 2 * kRound >= keys_; }
+  __device__ bool ends_segment() const { return first_ + 2 * round_ >= keys_; }
   __device__ void advance() {
-    const int next_share = first_ % kRound + kStepKeys;
-    first_ = !ends_segment() ? first_ + 2 * kRound : next_share < kRound ? next_share : keys_;
+    if (!ends_segment()) {
+      first_ += 2 * round_;
+      return;
+    }
+    const int next_share = first_ % round_ + kStepKeys;
+    first_ = next_share < round_ ? next_share : keys_;
   }
 
   __device__ int width() const { return op_.queries.cols; }
@@ -41,30 +62,35 @@ class MlaJob {
   __device__ float scale() const { return op_.scale * kLog2E; }
 
   __device__ const Bf16* key(int i) const {
-    const int key = first_ + i / kStepKeys * kRound + i % kStepKeys;
-    return key < keys_ ? op_.cells[op_.cell(row_, key)].data : nullptr;
+    const int key = first_ + i / kStepKeys * round_ + i % kStepKeys;
+    return key < keys_ ? op_.cells[MlaKeys(op_, row_).cell(key)].data : nullptr;
   }
 
-  __device__ int2 seen(int /*which*/) const {
-    const int left = keys_ - first_;
-    return {0, left > kRound ? kStepKeys + left - kRound : min(left, kStepKeys)};
+  __device__ int2 seen(int which) const {
+    const int left = keys_ - min(own_line(which) / op_.heads(), rows_before_) - first_;
+    return {0, left > round_ ? kStepKeys + left - round_ : min(left, kStepKeys)};
   }
 
   __device__ void load_queries(Lines<kTileKeys, kKeyWidth> to) const {
     constexpr int kPieces = kKeyWidth / 8;
     constexpr int kAtOnce = 6;  // pieces in flight
-    if (const int head = first_head_ + group_thread(); group_thread() < kTileLines && head < op_.heads())
-      prefetch_flat(query(head), width() * static_cast<int>(sizeof(float)));
+    // A lane finds the items of two lines, and the others fetch them from it.
+    const int items[] = {item_of(lane()), item_of(kWarp + lane())};
+    if (const int item = group_thread() < kWarp ? items[0] : items[1];
+        group_thread() < kTileLines && item >= 0)
+      prefetch_flat(op_.queries.row<float>(item), width() * static_cast<int>(sizeof(float)));
 #pragma unroll 1
     for (int first = group_thread(); first < kTileLines * kPieces; first += kAtOnce * kGroup) {
       float4 fours[kAtOnce][2] = {};
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        const int head = first_head_ + (first + i * kGroup) / kPieces;
+        const int line = (first + i * kGroup) / kPieces;
         const int col = (first + i * kGroup) % kPieces * 8;
-        if (head >= op_.heads() || col >= width()) continue;
-        fours[i][0] = __ldcg(reinterpret_cast<const float4*>(query(head) + col));
-        fours[i][1] = __ldcg(reinterpret_cast<const float4*>(query(head) + col + 4));
+        const int item =
+            __shfl_sync(kWholeWarp, first + i * kGroup < kWarp * kPieces ? items[0] : items[1], line);
+        if (item < 0 || col >= width()) continue;
+        fours[i][0] = __ldcg(reinterpret_cast<const float4*>(op_.queries.row<float>(item) + col));
+        fours[i][1] = __ldcg(reinterpret_cast<const float4*>(op_.queries.row<float>(item) + col + 4));
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
@@ -79,9 +105,9 @@ class MlaJob {
   __device__ void finish(const RunningMix<kOwnValues>& mix, int first) const {
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
-      const int head = first_head_ + own_line(which);
-      if (head >= op_.heads()) continue;
-      Bf16* out = op_.out.row<Bf16>(head * op_.batch.rows.size + row_);
+      const int item = item_of(own_line(which));
+      if (item < 0) continue;
+      Bf16* out = op_.out.row<Bf16>(item);
       const float factor = 1 / mix.softmax[which].total;
 #pragma unroll
       for (int i = 0; i < kOwnValues / 8; ++i) {
@@ -94,19 +120,20 @@ class MlaJob {
   }
 
  private:
-  static constexpr int kRound = kMlaShares * kStepKeys;  // the keys from one step of a share to its next
+  HOST_DEVICE static int head_tiles(const Args& op) { return ceil_div(op.heads(), int{kTileLines}); }
 
-  __device__ static int first_head_of(const Args& op, int index) {
-    return index % ceil_div(op.heads(), int{kTileLines}) * kTileLines;
-  }
-  __device__ const float* query(int head) const {
-    return op_.queries.row<float>(head * op_.batch.rows.size + row_);
+  // A line's row of the queries and of the output, or -1. The lines of row_ come first.
+  __device__ int item_of(int line) const {
+    const int back = (first_head_ + line) / op_.heads();
+    return back <= rows_before_ ? (first_head_ + line) % op_.heads() * op_.batch.rows.size + row_ - back : -1;
   }
 
   const Args& op_;
-  int row_;
   int first_head_;
-  int keys_;
+  int row_;              // the last of the job's rows, which sees all its keys
+  int rows_before_ = 0;  // each has one key less than the next
+  int keys_ = 0;
+  int round_ = 0;  // the keys from one step of a share to its next
   int first_ = 0;  // the tile's first key
 };
 

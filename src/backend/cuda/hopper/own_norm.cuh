@@ -13,8 +13,8 @@ __device__ inline void sync_consumers() { asm volatile("bar.sync 1, %0;" ::"n"(k
 // The norm's shared memory. The block's whole segment must fit the ring.
 template <class S>
 struct alignas(16) OwnNorm {
-  static constexpr bool kIsPossible =
-      S::kRows <= kMaxNormedRows && S::kWarps == kTileWarps && S::kLora == Lora::kNone && !S::kHasScales;
+  static constexpr bool kIsPossible = S::kRows <= kMaxNormedRows && S::kWarps == kTileWarps &&
+                                      S::kLora == Lora::kNone && !S::kHasScales && !S::kRoutes;
   static constexpr int kTeams = greater(kConsumers / kChunkLanes / S::kRows, 1);  // of eight lanes, for a row
   static constexpr int kOwn = 2;                                                  // chunks of a team
   static constexpr int kChunks = kTeams * kOwn;

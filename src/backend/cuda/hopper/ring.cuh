@@ -26,7 +26,8 @@ struct Args {
   int inbox;             // where split-K's sums arrive in shared memory; 0 if they overwrite the ring
   int shrink_tiles;      // the leading clusters along z that compute a LoRA's A x
   Product product;
-  Bf16* to_clear;  // the buffer for the next matmul's A x
+  Bf16* to_clear;      // the buffer for the next matmul's A x
+  OwnRouting routing;  // empty unless the kernel routes
 
   __device__ int segment_start(int segment) const {
     return (product.weights.depth_tiles * segment >> (__ffs(segments * segment_unit) - 1)) * segment_unit;
@@ -120,6 +121,8 @@ struct Ring {
     };
     if constexpr (S::kFormat == Format::kCodes && !Paired) {
       codes.specialise(run);
+    } else if constexpr (S::kFormat == Format::kLowBits && S::kRows <= 32) {
+      codes.specialise_low_bits(run);
     } else {
       run(codes);
     }

@@ -34,6 +34,11 @@ CUtensorMap describe_rows(const Product& product, int box_rows) {
 
 }  // namespace tiled
 
+void route_and_multiply(Stream& stream, const Product& product, const OwnRouting& routing) {
+  tiled::multiply_spread(stream,
+                         {.segments = tiled::segments_of(product), .product = product, .routing = routing});
+}
+
 void multiply_on_hopper(Stream& stream, const Product& product) {
   const tiled::Args args{.segments = tiled::segments_of(product), .product = product};
   // Dequantising ahead costs as much as about 220 rows, and saves a third of each row's time.

@@ -136,11 +136,22 @@ __device__ void shrink_beside(const Args& args, void* memory) {
       *static_cast<ShrinkRoom<kEights>*>(memory));
 }
 
+template <class S>
+__device__ RowSpan find_rows(const RowTiles& tiles) {
+  if (tiles.groups.are_fresh) {
+    wait_for_earlier_kernels();
+    let_next_kernel_start();
+  }
+  const auto tile = static_cast<int>(blockIdx.y);
+  // One pass of the search covers 128 groups, or 256 experts and a shared one.
+  return tiles.group_count <= 4 * kWarp ? tiles.find<4>(tile, S::kRows) : tiles.find<9>(tile, S::kRows);
+}
+
 // The blocks that a multiprocessor's registers must hold. With 8 rows, the fourth block's share is for the
 // short kernels between the matmuls.
 template <class S>
 constexpr int resident_blocks() {
-  if (S::kRows == 8 && S::kLora == Lora::kNone) return 4;
+  if (S::kRows == 8 && S::kLora == Lora::kNone && S::kFormat != Format::kLowBits) return 4;
   return S::kRows <= (S::kHasCodes ? 32 : S::kFormat == Format::kFp8 ? 16 : 64) ? 3 : 2;
 }
 
@@ -169,15 +180,17 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, resident_blocks<S>())
     publish_barriers();
     prefetch_map(&args.in);
   }
+  load_grid<S::kFormat>(ring.codes);
   __syncthreads();
-  if (product.tiles.groups.are_fresh) {
-    wait_for_earlier_kernels();
-    let_next_kernel_start();
+  RoutedRows routed{};
+  RowSpan rows{};
+  if constexpr (S::kRoutes) {
+    routed = reinterpret_cast<OwnRoute<S>*>(row_scales)->run(args.routing);
+    if (routed.takers == 0) return;
+    rows = {routed.expert, 0, product.in.rows};
+  } else {
+    rows = find_rows<S>(product.tiles);
   }
-  const auto tile = static_cast<int>(blockIdx.y);
-  // One pass of the search covers 128 groups, or 256 experts and a shared one.
-  const RowSpan rows = product.tiles.group_count <= 4 * kWarp ? product.tiles.find<4>(tile, S::kRows)
-                                                              : product.tiles.find<9>(tile, S::kRows);
   if (rows.first == rows.end) return wait_for_earlier_kernels();
 
   const int begin = args.segment_start(static_cast<int>(blockIdx.x));
@@ -201,6 +214,7 @@ __global__ void __launch_bounds__(kSpreadThreads<S>, resident_blocks<S>())
                      product.factors(rows.group, part.strip, row_scales));
   };
   Writer<S> writer = make_writer();
+  if constexpr (S::kRoutes) writer.keep_rows(routed.takers, routed.first_place);
   if (syncs_early) cluster_wait();
   const auto announce_start = [&] {
     if (threadIdx.x == 0) started.arrive();
@@ -249,33 +263,35 @@ void plan_shrink(Stream& stream, Args& args, int row_tiles) {
   args.to_clear = product.polled + stream.cleared_lora_buffer * ShrunkInputs::kPolledValues;
 }
 
-template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone>
+template <Format F, int Rows, int Warps = kTileWarps, Lora Adapter = Lora::kNone, bool Routes = false>
 void launch_spread(Stream& stream, Args args) {
-  using S = Shape<F, Rows, Warps, Adapter>;
+  using S = Shape<F, Rows, Warps, Adapter, Routes>;
   const Product& product = args.product;
   if constexpr (F == Format::kFloat4 && Rows <= 16 && Warps == kTileWarps) {
-    if (args.segments == 1) return launch_spread<F, Rows, Warps / 2, Adapter>(stream, args);
+    if (args.segments == 1) return launch_spread<F, Rows, Warps / 2, Adapter, Routes>(stream, args);
   }
-  if constexpr (is_lossless(F) && Rows <= 64 && Warps == kTileWarps) {
+  if constexpr (is_lossless(F) && Rows <= 64 && Warps == kTileWarps && !Routes) {
     // Between one and two whole strips per multiprocessor would load them unevenly.
     const bool are_few =
         product.strips > stream.multiprocessors() && product.strips < 2 * stream.multiprocessors();
     if (args.segments == 1 && product.tiles.group_count == 1 && are_few)
       return launch_spread<F, Rows, Warps / 2, Adapter>(stream, args);
   }
-  if constexpr (Adapter == Lora::kNone) {
-    if (product.shrink.lora.rank > 0) return launch_spread<F, Rows, Warps, Lora::kPolled>(stream, args);
-  } else {
+  if constexpr (Adapter != Lora::kNone) {
     plan_shrink(stream, args, Rows / 8 / kShrinkEights<S>);
+  } else if constexpr (!Routes) {
+    if (product.shrink.lora.rank > 0) return launch_spread<F, Rows, Warps, Lora::kPolled>(stream, args);
   }
-  const dim3 grid(args.segments, product.tiles.max_count(Rows), product.strips * kTileWarps / Warps);
+  const int tiles = Routes ? args.routing.choices() : product.tiles.max_count(Rows);
+  const dim3 grid(args.segments, tiles, product.strips * kTileWarps / Warps);
   const int bytes = plan_spread<S>(stream, args, grid);
   args.in = describe_rows(product, Rows);
-  stream.launch<spread_kernel<S>>({.grid = dim3(grid.x, grid.y, args.shrink_tiles + grid.z),
-                                   .threads = kSpreadThreads<S>,
-                                   .shared_bytes = greater<int>(bytes, sizeof(ShrinkRoom<kShrinkEights<S>>)),
-                                   .cluster = args.segments},
-                                  args);
+  stream.launch<spread_kernel<S>>(
+      {.grid = dim3(grid.x, grid.y + (Routes ? 1 : 0), args.shrink_tiles + grid.z),
+       .threads = kSpreadThreads<S>,
+       .shared_bytes = greater<int>(bytes, sizeof(ShrinkRoom<kShrinkEights<S>>)),
+       .cluster = args.segments},
+      args);
 }
 
 }  // namespace
@@ -288,6 +304,10 @@ void multiply_spread(Stream& stream, Args args) {
       rows = lesser(rows, fewer);
   }
   with_format(args.product.weights, [&]<Format F> {
+    if constexpr (!Shape<F, 8>::kHasScales) {
+      if (args.routing.starts != nullptr)
+        return launch_spread<F, 8, kTileWarps, Lora::kNone, true>(stream, args);
+    }
     if (rows <= 8) return launch_spread<F, 8>(stream, args);
     if (rows <= 16) return launch_spread<F, 16>(stream, args);
     if (rows <= 32) return launch_spread<F, 32>(stream, args);

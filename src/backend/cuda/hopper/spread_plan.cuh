@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backend/cuda/hopper/own_norm.cuh"
+#include "backend/cuda/hopper/own_route.cuh"
 
 namespace forerun::cuda::tiled {
 
@@ -22,7 +23,8 @@ int stages_for(const Stream& stream, const Product& product, int tiles, int bloc
   // Three blocks on one multiprocessor would end long after the others.
   const bool would_crowd = (S::kRows >= 32 || product.tiles.group_count == 1) && !S::kHasCodes &&
                            blocks > multiprocessors && 2 * blocks <= 3 * multiprocessors;
-  const int fitting = (is_deep || is_long || would_crowd ? 104 : 74) * 1024 / stage_bytes<S>(codes);
+  const int fitting =
+      ((is_deep || is_long || would_crowd ? 104 : 74) * 1024 - S::kGridBytes) / stage_bytes<S>(codes);
   const int most = S::tile_bytes(codes) < kOperandBytes ? kMaxStages : would_crowd ? 6 : 5;
   return lesser(lesser(greater(fitting, S::kRows > 32 ? 3 : 2), most), tiles);
 }
@@ -36,7 +38,10 @@ inline int pace_for(int blocks, int tile_bytes, int multiprocessors) {
 }
 
 // The blocks with this much shared memory that a multiprocessor holds. Each also takes 1 KB for itself.
-inline int blocks_fitting(int bytes) { return 228 * 1024 / (bytes + 1024); }
+template <class S>
+int blocks_fitting(int bytes) {
+  return 228 * 1024 / (bytes + S::kGridBytes + 1024);
+}
 
 // Fills in `args`, and runs the norm first if the kernel cannot compute it. Returns the bytes of shared
 // memory.
@@ -55,12 +60,15 @@ int plan_spread(Stream& stream, Args& args, dim3 grid) {
   args.holds_next = S::kRows > 16 || blocks * tiles >= 6 * multiprocessors || product.strips <= 4;
 
   if (args.segments == 1 || tiles > args.stages || !OwnNorm<S>::can_take(tiles)) norm_first(stream, product);
-  const int tail = S::kHasScales ? S::kRows * sizeof(float) : product.has_norm() ? sizeof(OwnNorm<S>) : 0;
+  const int tail = S::kHasScales        ? S::kRows * sizeof(float)
+                   : product.has_norm() ? sizeof(OwnNorm<S>)
+                   : S::kRoutes         ? sizeof(OwnRoute<S>)
+                                        : 0;
   const int bytes = args.stages * stage + kBarrierBytes + 16 + tail;
   // An inbox of its own saves a barrier at the end. It must not keep another block from starting.
   const int more = bytes + kInboxBytes<S>;
   const bool has_room =
-      blocks_fitting(more) >= (2 * blocks <= multiprocessors ? 1 : lesser(blocks_fitting(bytes), 3));
+      blocks_fitting<S>(more) >= (2 * blocks <= multiprocessors ? 1 : lesser(blocks_fitting<S>(bytes), 3));
   if (args.segments == 1 || !has_room) return bytes;
   args.inbox = bytes;
   return more;

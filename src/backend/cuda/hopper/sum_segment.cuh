@@ -56,6 +56,28 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&
   }
 }
 
+// A group's inputs as the B operands of mma.sync.
+template <int Rows>
+struct GroupInputs {
+  uint4 b[Rows / 4];
+
+  // `lines` are the lane's offsets for the first two steps, and for the last two.
+  __device__ GroupInputs(std::uint32_t box, uint2 lines) {
+#pragma unroll
+    for (int i = 0; i < Rows / 4; ++i)
+      b[i] = load_operands(box + i / 2 * 8 * kLineBytes + (i % 2 == 0 ? lines.x : lines.y));
+  }
+
+  __device__ void multiply(const GroupOperands& operands, float (&sums)[Rows / 2]) const {
+#pragma unroll
+    for (int i = 0; i < Rows / 4; ++i) {
+      auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
+      mma(own, operands[i % 2 * 2], b[i].x, b[i].y);
+      mma(own, operands[i % 2 * 2 + 1], b[i].z, b[i].w);
+    }
+  }
+};
+
 // Widened weights with up to 16 rows: mma.sync costs far less than wgmma there, and gives the same bits.
 template <class S, bool Paired, int Size>
   requires(S::kIsWidened && S::kRows <= 16)
@@ -63,25 +85,16 @@ __device__ void sum_segment(Ring<S, Paired>& ring, int tiles, typename S::Sum (&
   const auto line_at = [](int step) {
     return kept(lane() % 8 * kLineBytes + ((2 * step + lane() / 8) ^ lane() % 8) * 16);
   };
-  const std::uint32_t lines[2] = {line_at(0), line_at(2)};
+  const uint2 lines{line_at(0), line_at(2)};
   ring.with_widening([&](auto widen) {
     for (int tile = 0; tile < tiles; ++tile, ring.advance()) {
       ring.full().wait(ring.parity);
 #pragma unroll
       for (int group = 0; group < S::kBoxes; ++group) {
-        uint4 b[S::kRows / 4];
-#pragma unroll
-        for (int i = 0; i < S::kRows / 4; ++i)
-          b[i] =
-              load_operands(ring.inputs() + group * ring.box_bytes() + i / 2 * 8 * kLineBytes + lines[i % 2]);
+        const GroupInputs<S::kRows> inputs(ring.inputs() + group * ring.box_bytes(), lines);
         GroupOperands operands;
         widen(group, operands);
-#pragma unroll
-        for (int i = 0; i < S::kRows / 4; ++i) {
-          auto& own = reinterpret_cast<float (&)[4]>(sums[i / 2 * 4]);
-          mma(own, operands[i % 2 * 2], b[i].x, b[i].y);
-          mma(own, operands[i % 2 * 2 + 1], b[i].z, b[i].w);
-        }
+        inputs.multiply(operands, sums);
       }
       __syncwarp();
       ring.release(ring.empty());

@@ -223,6 +223,7 @@ __global__ void __launch_bounds__(kWideThreads, 1) wide_kernel(const __grid_cons
     publish_barriers();
     prefetch_map(&args.in);
   }
+  load_grid<S::kFormat>(ring.codes);
   __syncthreads();
   cluster_sync();
   if (const int warp = uniform_warp(); warp >= kTileWarps) {
@@ -265,7 +266,7 @@ void launch_wide(Stream& stream, Args args) {
   shrink_first(stream, product);
   args.tile_rows = choose_tile_rows(stream, product, Rows);
   const int stage = stage_bytes<S>(product.weights.codes, args.tile_rows);
-  args.stages = lesser((stream.max_shared_bytes() - kTailBytes) / stage, kMaxStages + 0);
+  args.stages = lesser((stream.max_shared_bytes() - kTailBytes - S::kGridBytes) / stage, kMaxStages + 0);
   args.in = describe_rows(product, args.tile_rows / 2);
   stream.launch<wide_kernel<S>>(
       {.grid = dim3(2 * lesser(pair_tiles(product, args.tile_rows), stream.multiprocessors() / 2)),
