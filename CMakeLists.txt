@@ -28,6 +28,8 @@ if(NOT FORERUN_BACKEND_ONLY)
   pkg_check_modules(libedit REQUIRED IMPORTED_TARGET libedit)
   pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
   pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-core)
+  pkg_check_modules(codecs REQUIRED IMPORTED_TARGET libjpeg libpng zlib libwebp libwebpdemux)
+  find_package(GIF 5.1 REQUIRED)
   include(cmake/xgrammar.cmake)
 
   # Lowest first: a folder includes only from those before it.
@@ -36,6 +38,7 @@ if(NOT FORERUN_BACKEND_ONLY)
   forerun_folder(text forerun_io PkgConfig::unicode xgrammar)
   file(GLOB jinja src/text/jinja/*.cc src/text/chat_template.cc)  # their private names collide
   set_source_files_properties(${jinja} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  forerun_folder(image forerun_base fmt::fmt PkgConfig::codecs GIF::GIF)
   forerun_folder(comm forerun_backend fmt::fmt ${CMAKE_DL_LIBS})
   forerun_folder(checkpoint forerun_io forerun_backend)
   forerun_folder(layers forerun_checkpoint forerun_comm)

@@ -42,6 +42,9 @@ if(FORERUN_SANITIZE)  # the op tests take the emulated kernels through the sanit
 endif()
 
 file(GLOB probes CONFIGURE_DEPENDS tools/*.cc)
+list(FILTER probes EXCLUDE REGEX /image_probe.cc$)  # it needs no engine
+add_executable(image_probe tools/image_probe.cc)
+target_link_libraries(image_probe forerun_image)
 foreach(source ${probes})
   cmake_path(GET source STEM name)
   add_executable(${name} ${source})

@@ -5,6 +5,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+from image_seeds import image_seeds
+
 
 def text(value: str) -> bytes:
     return b"\x8c" + bytes([len(value)]) + value.encode()
@@ -128,7 +130,7 @@ def main() -> None:
         "safetensors/whole": len(header).to_bytes(8, "little") + header + b"0",
     }
     corpora = Path(sys.argv[1])
-    for name, content in (seeds | gguf_seeds() | gguf_model_seeds()).items():
+    for name, content in (seeds | gguf_seeds() | gguf_model_seeds() | image_seeds()).items():
         (corpora / name).parent.mkdir(parents=True, exist_ok=True)
         (corpora / name).write_bytes(content)
     with zipfile.ZipFile(corpora / "torch_archive/whole", "w") as archive:
