@@ -5,8 +5,8 @@
 namespace forerun {
 namespace {
 
-// An fp32 matrix as rows of bf16. Each of `parts` blocks of its columns gives `rows` rounded rows, and then
-// as many of rounding errors.
+// An fp32 matrix as bf16 rows. Its columns are cut into `parts` blocks. Each block becomes `rows` rows of
+// rounded values, and then `rows` rows of their rounding errors.
 WeightSource split_into_bf16(const std::vector<float>& values, int rows, int parts) {
   const auto split = std::make_shared<std::vector<Bf16>>(2 * values.size());
   const int cols = static_cast<int>(values.size()) / rows / parts;
@@ -47,7 +47,8 @@ ManifoldHyperConnection::ManifoldHyperConnection(const Builder& b, const std::st
 
 void ManifoldHyperConnection::load(WeightLoader& loader, const std::string& name, const StreamsConfig& c) {
   norm_ = {loader.upload(std::vector(c.width(), 1.0F)).data, c.norm.epsilon};
-  // Few outputs of many inputs would keep most of a GPU idle, so there each stream is a row of its own.
+  // A matmul with so few outputs and so many inputs leaves most of a GPU idle. There, each stream becomes a
+  // row with its own block of outputs; see MixLogits.
   const int parts = loader.backend().traits().runs_ahead() && c.norm.size % kStrideUnit == 0 ? c.streams : 1;
   loader.pack_later(projection_,
                     split_into_bf16(loader.array(name + "_fn", {logits_, c.width()}), logits_, parts));

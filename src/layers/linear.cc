@@ -24,8 +24,8 @@ LinearRows read_part(WeightLoader& loader, const std::string& prefix, const Line
   return outputs;
 }
 
-// Fusing two formats widens both. On a CPU a second matmul is cheaper than the extra bytes. On a GPU it is
-// not, so there only the low-bit formats stay apart.
+// Fusing two formats widens both. On a CPU, a second matmul costs less than the extra bytes. On a GPU it
+// costs more, so only low-bit formats stay apart there, to save memory.
 bool stay_apart(const MatrixSource& a, const MatrixSource& b, const BackendTraits& traits) {
   if (!a.codes || !b.codes || a.codes->format == b.codes->format) return false;
   return !traits.runs_ahead() || a.codes->format.is_low_bit() || b.codes->format.is_low_bit();

@@ -35,7 +35,7 @@ struct LinearOptions {
   std::vector<int> input_parts;
   // The last `bf16_parts` parts are never quantised. Their outputs start at the next multiple of kStrideUnit.
   int bf16_parts = 0;
-  // Every part's outputs start at such a multiple, and parts in different formats are never fused.
+  // Each part's outputs start at a multiple of kStrideUnit, and parts in different formats are never fused.
   bool has_separable_parts = false;
 };
 

@@ -42,7 +42,7 @@ void pack_table_codes(const TableRows& layout, CodeRows row, int cols, std::uint
   }
 }
 
-// The result has one more byte.
+// The result ends in a spare byte, since codes are written and read two bytes at a time.
 std::vector<std::uint8_t> pack_table_rows(const TableRows& layout, const MatrixSource& source, int first,
                                           int count) {
   std::vector<std::uint8_t> packed(count * layout.row_bytes + 1);

@@ -50,7 +50,7 @@ struct CodeFormat {
 
   bool operator==(const CodeFormat&) const = default;
 
-  // IQ1 to IQ3, Q2_K and Q3_K. People choose them to fit a model in memory, so no back end widens them.
+  // IQ1 to IQ3, Q2_K and Q3_K. People choose them to fit a model in memory, so back ends avoid widening them.
   bool is_low_bit() const { return grid != nullptr || (factor_bits > 0 && bits < 4); }
 
   // The 32-bit words for 64 inputs, with their steps and lows in bf16.

@@ -9,7 +9,7 @@
 // Arithmetic that several portable ops share.
 namespace forerun {
 
-// On a GPU, an exact division branches, so that several cannot overlap.
+// Approximate on a GPU, where an exact division has a branch that keeps several from overlapping.
 HOST_DEVICE inline float reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   return __fdividef(1, x);

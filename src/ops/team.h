@@ -63,8 +63,8 @@ struct SoloTeam {
 template <class T>
 concept ReadsAhead = T::kReadsAhead;
 
-// An op that may ask a GPU for a warp as its team, in place of a thread block. If the op has sums, its answer
-// must not depend on the batch, since their order does depend on the team.
+// An op whose runs_in_warps() chooses a warp as its team on a GPU, in place of a thread block. The order of a
+// team's sums depends on the team, so an op with such sums must choose by shape alone, never by batch size.
 template <class T>
 concept MayRunInWarps = requires(const T& op) { op.runs_in_warps(); };
 // From this many small items on, blocks would take longer to start than to run.

@@ -21,8 +21,8 @@ constexpr int kLargeHeadSlice = 64;
 constexpr int kMlaSliceSteps = 9;  // of 16 elements
 constexpr int kMaxMlaShares = 16;
 
-// The shares of a row with this many keys. Each costs a prompt a fold, and gives a decode step one more
-// block.
+// MLA splits a row's keys into this many shares, each with its own softmax. More shares give a decode step
+// more blocks, but give a prompt more partial softmaxes to merge.
 HOST_DEVICE constexpr int mla_shares(int keys) {
   return lesser(ceil_div(keys, 128), lesser(greater(ceil_div(keys, 512), 8), kMaxMlaShares + 0));
 }

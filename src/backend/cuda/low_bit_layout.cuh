@@ -43,7 +43,7 @@ struct LowBitLayout {
   float factor_offset = 0;
   float unit_gain = 0;
   std::uint32_t minus_zeros = 0;  // as in CodeLayout
-  // A grid's rows, with a nibble for each value. It picks one of the eight bytes of `codes`.
+  // The IQ type's codebook. A row has a nibble for each value, which indexes the eight bytes of `codes`.
   const std::uint32_t* grid = nullptr;
   int grid_rows = 0;
   std::uint32_t codes[2] = {};

@@ -31,7 +31,8 @@ HOST_DEVICE void pack_planes(const std::uint8_t* codes, int col, std::uint32_t* 
   }
 }
 
-// A lane's word has a byte for each of two inputs of two outputs, and there a bit for each 8 inputs.
+// A lane's word of signs has four bytes, for two neighbouring inputs of two outputs. A byte has the signs of
+// every eighth input from there on, with the first in its top bit.
 void pack_signs(const std::uint8_t* codes, int zero, int col, std::uint32_t* plane) {
   for (int i = 0; i < 8; ++i) {
     std::uint32_t signs = 0;

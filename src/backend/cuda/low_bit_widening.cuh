@@ -69,8 +69,10 @@ class LowBitGroup {
     for (int i = 0; i < CodeLayout::kPairs; ++i) pairs[i] = stored[i];
   }
 
-  // Takes two of the lane's rows, with a byte for each of four neighbouring lanes. Returns this lane's bytes
-  // of the first 32 inputs' owners, and of the last: those of the first row, and then of the second.
+  // Transposes bytes among four neighbouring lanes. `first` and `second` are two grid rows that this lane
+  // looked up, and byte i of each is for lane i of the four. The result has this lane's bytes of all four
+  // lanes' rows: x for the group's first 32 inputs and y for its last 32, each with the bytes of `first`
+  // below those of `second`.
   __device__ static uint2 exchanged(std::uint32_t first, std::uint32_t second) {
     const bool is_odd = lane() % 2 != 0;
     const bool is_upper = lane() % 4 >= 2;

@@ -77,7 +77,7 @@ void multiply_halves(Stream& stream, const MatmulOp& op, const MatmulScratch& sc
   }
 }
 
-// Whether the few-row kernel can do more than multiply.
+// Whether Hopper's few-row kernel can also run the norm or the routing before this weight's matmul.
 bool can_fuse(const Stream& stream, const WeightTiles& weight) {
   return stream.is_hopper() && !keeps_bytes(weight.precision) && weight.lora().rank == 0 && !weight.halves[0];
 }

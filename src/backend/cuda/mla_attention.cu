@@ -34,8 +34,8 @@ struct Shared {
   float4 scores[2][kWarps][kKeys / 8][kWarp];  // partial scores over each warp's slice
   std::uint64_t barriers[2 * kMlaStages + 1];
 
-  // Each lane arrives for itself, which is how compute-sanitizer learns the order of its accesses. At
-  // filled(), its copies arrive too.
+  // Every lane arrives at these barriers itself, since compute-sanitizer would otherwise report races.
+  // filled() also counts an arrival for each lane's copies.
   __device__ Barrier filled(int stage) const { return {shared_address(barriers + stage)}; }
   __device__ Barrier emptied(int stage) const { return filled(kMlaStages + stage); }
   __device__ Barrier received() const { return filled(2 * kMlaStages); }  // the inbox's
@@ -314,7 +314,7 @@ __global__ void __launch_bounds__(kMlaThreads, 2)
   Attention(op, row, static_cast<int>(blockIdx.y) * kHeads, shared).run(keys.count, share);
 }
 
-// A bound on the shares of the batch's rows.
+// An upper bound on mla_shares() for the batch's rows. It is the cluster's size.
 int most_shares(const MlaAttentionOp& op) {
   int keys = op.max_length + kMaxNodes;
   if (op.batch.is_small) keys = lesser(keys, 2 * kShortContext);  // tokens and entries
@@ -328,8 +328,8 @@ int most_shares(const MlaAttentionOp& op) {
 
 void run(Stream& stream, const MlaAttentionOp& op) {
   static_assert(kWarps * kSlice == kMaxMlaKeyWidth);
-  // Fewer heads would leave most of a wgmma idle, unless a prompt's rows share it, and fewer rows most
-  // multiprocessors.
+  // The wide kernel needs enough heads to fill a wgmma, from one row or from several rows of a prompt, and
+  // enough jobs to fill half of the multiprocessors.
   const int rows = op.batch.rows.size;
   const bool is_shared =
       2 * op.batch.prefill_rows > rows && op.selected.width == 0 && mla_rows_together(op) > 1;

@@ -7,7 +7,8 @@ namespace {
 constexpr int kCombineThreads = 256;
 
 // In both combine kernels, reading the choices before the wait is safe: the experts' first matmul lets no
-// later kernel start until they are written.
+// later kernel start until they are written. ScaleRoutingWeightsOp changes them after that matmul, but it
+// runs as Part::kBookkeeping, so the kernel after it does not start early.
 
 // The combine for many rows: a block for each row, and four columns for each thread.
 __global__ void __launch_bounds__(kCombineThreads)

@@ -22,7 +22,7 @@ struct RouteTables {
   std::uint32_t takers[kMaxExperts];  // the number of rows that chose each expert
 };
 
-// Takes the place of a WarpRouter for any routing.
+// The router for expert groups, which WarpRouter lacks. It runs the portable RouterTopKOp.
 struct AnyRouter {
   const RouterTopKOp& op;
 };
@@ -116,7 +116,7 @@ class RowCopy {
   RowUnit kept_[kKept];
 };
 
-// `Own` is the WarpRouter's, or 0 for any routing.
+// `Own` is the number of experts that each lane of the WarpRouter scores, or 0 for AnyRouter.
 template <int Own>
 __global__ void __launch_bounds__(kRouteThreads + kWarp)
     moe_route_kernel(const __grid_constant__ MoeRouteOp op) {

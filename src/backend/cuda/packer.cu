@@ -74,8 +74,8 @@ bool has_low_bits(const WeightSource& source) {
   return source.precision == Precision::kCodes && source.codes.format.is_low_bit();
 }
 
-// Whether a gate and its up projection stay apart, because one format for both would widen a low-bit one. A
-// LoRA spans both, and so keeps them together.
+// Whether a gate and its up projection are packed apart, because one format for both would widen a low-bit
+// one. With a LoRA they stay fused, and are widened, since its matrices span both.
 bool has_halves(const WeightSource& source) {
   return source.precision == Precision::kCodes && source.gated && source.lora.empty() &&
          !has_low_bits(source) &&

@@ -7,8 +7,8 @@ namespace forerun::cuda {
 
 using GroupOperands = std::uint32_t[4][4];
 
-// Where a lane's codes and steps start, in its warp's part of a tile in shared memory. A LowBitGroup
-// finds its steps from the start of that part.
+// Where a lane's codes and steps start, in its warp's part of a tile in shared memory. For kLowBits, `steps`
+// is the start of that part, and LowBitGroup adds the offsets.
 struct WarpSlice {
   std::uint32_t codes;
   std::uint32_t steps;

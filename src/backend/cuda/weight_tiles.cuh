@@ -153,8 +153,8 @@ class WeightTiles : public Weight {
   }
   void* bf16_scratch = nullptr;  // shared with other weights
 
-  // If a gate and its up projection have different formats, each is a weight of its own, and this has no
-  // tiles.
+  // If one format for a gate and its up projection would widen a low-bit one, each is a weight of its own,
+  // and this weight has no tiles.
   std::unique_ptr<WeightTiles> halves[2];
 
  private:

@@ -244,7 +244,7 @@ struct MoeRouteOp {
 };
 
 // Routing, and the experts' first matmul. It is one op so that a back end may fuse the two, with the same
-// bits, and then need not fill that matmul's input.
+// bits. A back end that does so need not write the permuted rows to matmul.in.
 struct RoutedMatmulOp {
   MoeRouteOp route;
   MatmulOp matmul;

@@ -133,9 +133,9 @@ struct InjectBranchOp {
 // The logits of a manifold-constrained hyper-connection (mHC), as in DeepSeek-V4. For n streams there are n
 // to read them, n to write the branch, and n * n to mix them.
 struct MixLogits {
-  // The projection's outputs: those of its weights rounded to bf16, and then those of the rounding errors. A
-  // row of the streams may have been cut into `parts` rows. Part i then counts only with the i-th block of
-  // outputs.
+  // The projection's outputs: those of its weights rounded to bf16, and then those of the rounding errors.
+  // With `parts` > 1, each stream is a row of the matmul and has its own block of weights. Only block i of
+  // stream i's outputs is used, and at() adds these up.
   Matrix projected;
   int parts;
   const float* scales;  // this and `biases` are by logit

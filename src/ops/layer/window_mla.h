@@ -48,7 +48,7 @@ struct WindowMlaStoreOp {
   }
 
  private:
-  // Threads that share a group each find its largest value, which is sooner than exchanging it.
+  // Each thread scans its whole group for the largest value, which is faster than a reduction across threads.
   HOST_DEVICE void round_groups(auto& team, float* key, auto normed, auto put) const {
     const int count = shape.kv_lora_rank;
     map_range(team, 0, count, normed, [&](int i, float value) { key[i] = value; });

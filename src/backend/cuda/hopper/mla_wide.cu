@@ -24,8 +24,9 @@ class MlaJob {
     return op.sinks != nullptr ? Softmax{op.sinks[head] * kLog2E, 1} : Softmax{};
   }
 
-  // Every row has an index, but only the first of the rows that go together has keys. The order of the
-  // indices keeps such first rows side by side, so that all blocks get as many.
+  // Every row has a job. Where prompt rows are taken together, the first row's job does them all, and the
+  // others' jobs are empty. Jobs are numbered so that the non-empty ones are adjacent, which spreads them
+  // evenly over the blocks.
   __device__ MlaJob(const Args& op, int index) : op_(op), first_head_(index % head_tiles(op) * kTileLines) {
     const int together = mla_rows_together(op);
     const int groups = ceil_div(op.batch.rows.size, together);
@@ -74,7 +75,7 @@ class MlaJob {
   __device__ void load_queries(Lines<kTileKeys, kKeyWidth> to) const {
     constexpr int kPieces = kKeyWidth / 8;
     constexpr int kAtOnce = 6;  // pieces in flight
-    // A lane finds the items of two lines, and the others fetch them from it.
+    // Each lane calls item_of() for two lines, and the warp shares the results by shuffles.
     const int items[] = {item_of(lane()), item_of(kWarp + lane())};
     if (const int item = group_thread() < kWarp ? items[0] : items[1];
         group_thread() < kTileLines && item >= 0)

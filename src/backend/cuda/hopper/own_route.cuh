@@ -1,7 +1,8 @@
 // The experts' first matmul routes a few rows itself, which saves a kernel. Every block runs the router on
-// all rows. Block y then takes the expert of choice y, unless an earlier choice has that expert too. It
-// multiplies all rows, unsorted, and stores the results of those that chose its expert. One more block, the
-// clerk, writes the choices and the experts' starts for the kernels that follow.
+// all rows, which gives a list of (row, expert) choices. The blocks with blockIdx.y == i take the expert of
+// choice i, or exit if an earlier choice has that expert. They multiply all rows, unsorted, and store the
+// results of the rows that chose their expert. One extra block, the clerk, writes the choices and the
+// experts' starts for the kernels that follow.
 #pragma once
 
 #include "backend/cuda/hopper/ring.cuh"
@@ -62,7 +63,7 @@ struct alignas(16) OwnRoute {
     }
   }
 
-  // The choices that are sorted before choice `index`, if its expert is `expert`.
+  // Counts the choices of lower experts, and those of `expert` before `index`: a place in the sorted rows.
   __device__ int count_before(int expert, int index, int count) const {
     int before = 0;
 #pragma unroll 1
@@ -71,7 +72,8 @@ struct alignas(16) OwnRoute {
     return before;
   }
 
-  // The next matmul and the combine read these before they wait, so they must not start until the fence.
+  // The next matmul and the combine read the starts and the choices before they wait for this kernel. So the
+  // clerk lets the next kernel start only after the fence below.
   __device__ void write_places(const OwnRouting& op) const {
     const int count = op.choices();
     const auto thread = static_cast<int>(threadIdx.x);
