@@ -294,13 +294,18 @@ class Attention {
   RunningMix<kSlice> partial_;
 };
 
+struct MlaRows {
+  MlaAttentionOp op;
+  int first_row;  // a batch may have more rows than one grid
+};
+
 // The grid is (block of a cluster, tile of heads, row), so a row's clusters share their keys in the L2 cache.
-__global__ void __launch_bounds__(kMlaThreads, 2)
-    mla_attention_kernel(const __grid_constant__ MlaAttentionOp op) {
+__global__ void __launch_bounds__(kMlaThreads, 2) mla_attention_kernel(const __grid_constant__ MlaRows args) {
+  const MlaAttentionOp& op = args.op;
   extern __shared__ __align__(16) unsigned char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   let_next_kernel_start();
-  const auto row = static_cast<int>(blockIdx.z);
+  const int row = args.first_row + static_cast<int>(blockIdx.z);
   if (op.batch.rows[row].run < 0) return wait_for_earlier_kernels();
   const MlaKeys keys(op, row);
   const Share share(keys);
@@ -337,11 +342,15 @@ void run(Stream& stream, const MlaAttentionOp& op) {
   const bool are_many = (op.heads() > kHeads || is_shared) && 2 * jobs > stream.multiprocessors();
   if (stream.is_hopper() && are_many && op.out.cols <= kMaxHeadDim) return attend_mla_wide(stream, op);
   const int blocks = stream.is_hopper() ? most_shares(op) : 1;
-  stream.launch<mla_attention_kernel>({.grid = dim3(blocks, ceil_div(op.heads(), kHeads), rows),
-                                       .threads = kMlaThreads,
-                                       .shared_bytes = sizeof(Shared),
-                                       .cluster = blocks},
-                                      op);
+  constexpr int kMaxGridDepth = 65535;
+  for (int first = 0; first < rows; first += kMaxGridDepth) {
+    stream.launch<mla_attention_kernel>(
+        {.grid = dim3(blocks, ceil_div(op.heads(), kHeads), lesser(rows - first, kMaxGridDepth)),
+         .threads = kMlaThreads,
+         .shared_bytes = sizeof(Shared),
+         .cluster = blocks},
+        MlaRows{op, first});
+  }
 }
 
 }  // namespace forerun::cuda
