@@ -79,6 +79,8 @@ struct EngineOptions {
   PromptForm prompt_form = PromptForm::kAny;
 
   std::string task = "auto";  // as the model's files say, or "generate", "embed", "rerank"
+
+  bool language_model_only = false;  // leaves the vision tower out, so the model reads only text
 };
 
 struct EngineInfo {

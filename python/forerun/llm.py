@@ -60,6 +60,7 @@ class LLM:
         kv_cache_tokens: int | None = None,
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
+        language_model_only: bool = False,
         chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,
@@ -173,7 +174,10 @@ class LLM:
         settings = asdict(pooling_params or PoolingParams())
         if truncate_prompt_tokens is not None:
             settings["truncate_prompt_tokens"] = truncate_prompt_tokens
-        bodies = [settings | {"input": [prompt_body(prompt)["prompt"]]} for prompt in listed(prompts)]
+        given = [prompt_body(prompt) for prompt in listed(prompts)]
+        if any(body.get("images") for body in given):
+            raise Error("a prompt has images, but only text can be embedded")
+        bodies = [settings | {"input": [body["prompt"]]} for body in given]
         requests = prepare_all(self._engine, bodies, use_tqdm)
         return [
             EmbeddingRequestOutput(str(next(self._ids)), EmbeddingOutput(vector), request.prompt_token_ids())

@@ -1,5 +1,7 @@
 """Converts prompts and conversations to request bodies."""
 
+import base64
+import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,11 +13,13 @@ from .errors import Error
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: Sequence[int]
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[Mapping[str, Any]]
 
 
 class ChatOptions(TypedDict, total=False):
@@ -45,16 +49,49 @@ def listed(given: Any) -> list[Any]:
     return [items] if items and is_token(items[0]) else items
 
 
+def data_url(image: Any) -> str:
+    """Encodes a Pillow image, or the bytes of an image file. The engine tells the format from the bytes."""
+    if hasattr(image, "save"):
+        file = io.BytesIO()
+        # The PNG has no EXIF tag, so the pixels are read as Pillow holds them.
+        image.convert("RGBA").save(file, "PNG", compress_level=1)
+        image = file.getvalue()
+    if not isinstance(image, bytes):
+        raise Error(f"an image is a {type(image).__name__}, but must be a Pillow image or a file's bytes")
+    return "data:image;base64," + base64.b64encode(image).decode()
+
+
+def image_urls(media: Mapping[str, Any]) -> list[str]:
+    for kind in media.keys() - {"image"}:
+        raise Error(f"multi_modal_data has {kind!r}, but Forerun reads only images")
+    images = media.get("image", [])
+    return [data_url(image) for image in (images if isinstance(images, list | tuple) else [images])]
+
+
+def with_data_urls(message: Any) -> Any:
+    """Rewrites vLLM's image_pil parts as image_url parts."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list | tuple):
+        return message
+    parts = [
+        {"type": "image_url", "image_url": {"url": data_url(part["image_pil"])}}
+        if isinstance(part, Mapping) and "image_pil" in part
+        else part
+        for part in message["content"]
+    ]
+    return {**message, "content": parts}
+
+
 def prompt_body(prompt: Prompt) -> Body:
     if not isinstance(prompt, Mapping):
         return {"prompt": prompt}
     given: Mapping[str, Any] = prompt
-    forms = given.keys() - {"cache_salt"}
+    forms = given.keys() - {"cache_salt", "multi_modal_data"}
     if not forms or not forms <= {"prompt", "prompt_token_ids"}:
         raise Error(f"a prompt has the keys {list(given)}, but must have prompt or prompt_token_ids")
     return {
         "prompt": given.get("prompt_token_ids", given.get("prompt")),
         "cache_salt": given.get("cache_salt"),
+        "images": image_urls(given.get("multi_modal_data") or {}),
     }
 
 
@@ -62,7 +99,13 @@ def chat_bodies(messages: Conversation | Sequence[Conversation], options: ChatOp
     for name in options.keys() - ChatOptions.__annotations__:
         raise TypeError(f"a chat has no argument {name!r}; it takes {', '.join(ChatOptions.__annotations__)}")
     is_many = isinstance(messages, Sequence) and all(isinstance(entry, list | tuple) for entry in messages)
-    return [{"messages": one, **options} for one in (messages if is_many else [messages])]
+    return [
+        {
+            "messages": [with_data_urls(turn) for turn in one] if isinstance(one, list | tuple) else one,
+            **options,
+        }
+        for one in (messages if is_many else [messages])
+    ]
 
 
 def to_json(fields: Mapping[str, Any]) -> str:

@@ -78,9 +78,10 @@ void refuse_unsupported(const Fields& config, const std::string& folder) {
   }
 }
 
+// Whether the tensor belongs to a tower that Forerun does not run.
 bool is_outside_text_model(const std::string& name) {
-  constexpr std::array kParts{".vision_tower.", ".vision_model.", ".visual.",     ".multi_modal_projector.",
-                              ".embed_vision.", ".audio_tower.",  ".embed_audio."};
+  constexpr std::array kParts{".vision_tower.", ".visual.",      ".multi_modal_projector.",
+                              ".embed_vision.", ".audio_tower.", ".embed_audio."};
   return std::ranges::any_of(
       kParts, [dotted = "." + name](const char* part) { return dotted.find(part) != std::string::npos; });
 }

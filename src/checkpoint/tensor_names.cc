@@ -11,7 +11,8 @@ namespace {
 constexpr auto kPrefixes = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"language_model.", ""},
     {"model.language_model.", "model."},
-    {"backbone.", "model."},  // Nemotron-H
+    {"model.text_model.", "model."},  // SmolVLM
+    {"backbone.", "model."},          // Nemotron-H
     {"model.embeddings.", "model.embed_tokens."},
     {"model.embedding.", "model.embed_tokens."},
     {"model.norm_f.", "model.norm."},

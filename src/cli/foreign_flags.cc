@@ -190,12 +190,14 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"--runner --convert", kValue, "", kRefuse, "use --task embed or --task rerank"},
     {"--pooling", kValue, "", kRefuse, "leave it out: the model's own files say how it pools"},
     {"--embedding --embeddings --rerank --reranking", kNothing, "", kNote, "the model's files or --task choose the task"},
-    {"-mm --mmproj", kValue, "", kRefuse, "leave it out: Forerun reads only text"},
-    {"--limit-mm-per-prompt --mm-processor-kwargs", kJson, "", kAccept},
-    {"--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb --allowed-local-media-path "
-     "--image-min-tokens --image-max-tokens", kValue, "", kAccept},
-    {"--no-mmproj --mmproj-offload --no-mmproj-offload --language-model-only --disable-mm-preprocessor-cache", kNothing,
-     "", kAccept},
+    {"-mm --mmproj", kValue, "", kRefuse, "leave it out: images need a model in safetensors"},
+    {"--mm-processor-kwargs", kJson, "{}", kAccept},
+    {"--mm-processor-kwargs", kJson, "", kNote, "the model's own files say how images are resized"},
+    {"--image-min-tokens --image-max-tokens", kValue, "", kNote, "the model's own files say how images are resized"},
+    {"--limit-mm-per-prompt", kJson, "", kNote, "only the context limits images; --language-model-only turns them off"},
+    {"--allowed-local-media-path", kValue, "", kNote, "images are read only from data URLs"},
+    {"--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb", kValue, "", kAccept},
+    {"--mmproj-offload --no-mmproj-offload --disable-mm-preprocessor-cache", kNothing, "", kAccept},
 
     // HTTP and logs.
     {"-a --alias", kValue, "", kRenameEach, "--served-model-name"},

@@ -78,6 +78,8 @@ void add_generation_flags(CLI::App& command, EngineOptions& options, SamplingFla
 
 void add_cache_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--task", options.task, "generate, embed or rerank (default: as the model's files say)");
+  command.add_flag("--language-model-only,--no-mmproj", options.language_model_only,
+                   "Leave the vision tower out");
   command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
   command.add_option("--kv-cache-tokens", options.kv_cache_tokens,
@@ -107,9 +109,13 @@ void add_run(CLI::App& app, RunOptions& options) {
   CLI::Option* raw =
       run.add_flag("--raw", options.raw, "Continue the prompt as it is, without the chat template");
   CLI::Option* show = run.add_flag("--show-drafts", options.show_drafts, "Colour the accepted drafts");
+  CLI::Option* image =
+      run.add_option("--image", options.images, "A picture for the first message; may be repeated")
+          ->allow_extra_args(false)
+          ->check(CLI::ExistingFile);
   run.add_option("--input", options.input,
                  "A file of OpenAI request bodies, or an OpenAI Batch file; - for standard input")
-      ->excludes(prompt, raw, show);
+      ->excludes(prompt, raw, show, image);
   run.callback([&options] {
     check_sampling(options.sampling.over({}));
     options.input ? run_batch(options) : run_prompt(options);

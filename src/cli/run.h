@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "forerun/engine.h"
 
@@ -41,6 +42,7 @@ struct RunOptions {
   SamplingFlags sampling;
   std::optional<std::string> prompt;
   std::optional<std::string> input;
+  std::vector<std::string> images;  // paths
   bool raw = false;
   bool show_drafts = false;
 };

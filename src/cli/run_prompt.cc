@@ -31,18 +31,28 @@ class Conversation {
     SamplingParams defaults = info().default_sampling;
     if (!info().samples_by_default && !options.sampling.ask_for_sampling()) defaults.temperature = 0;
     sampling_ = options.sampling.over(defaults);
+    for (const std::string& path : options.images) images_.push_back(read_file(path));
   }
 
   const EngineInfo& info() const { return loop_.engine().info(); }
   bool has_history() const { return !options_.raw && !messages_.empty(); }
-  void clear() { messages_.clear(); }
+  void clear() {
+    messages_.clear();
+    images_.clear();
+  }
 
   void answer(const std::string& text) {
     if (!is_valid_utf8(text)) fail("the prompt is not valid UTF-8; convert it, with iconv for example");
     Json messages = messages_;
-    messages.push_back({{"role", "user"}, {"content", text}});
-    messages.push_back(
-        stream(options_.raw ? Request{text, sampling_} : Request{Chat{messages.dump()}, sampling_}));
+    Json content = text;
+    if (messages.empty() && !images_.empty()) {
+      content = Json(images_.size(), Json{{"type", "image"}});
+      content.push_back({{"type", "text"}, {"text", text}});
+    }
+    messages.push_back({{"role", "user"}, {"content", std::move(content)}});
+    Request request = options_.raw ? Request{text, sampling_} : Request{Chat{messages.dump()}, sampling_};
+    request.images = images_;
+    messages.push_back(stream(request));
     messages_ = std::move(messages);
   }
 
@@ -94,6 +104,7 @@ class Conversation {
   const RunOptions& options_;
   EngineLoop loop_;
   SamplingParams sampling_;
+  std::vector<std::string> images_;  // the files of the first message
   Json messages_ = Json::array();
   bool is_thinking_ = false;
 };

@@ -7,6 +7,19 @@
 #include "runtime/tokenized_request.h"
 
 namespace forerun {
+namespace {
+
+// If the model reads images, adds its tower to `folder` and its image processor to `text`.
+ModelFolder with_images(ModelFolder folder, const EngineOptions& options, ModelText& text) {
+  if (options.language_model_only) return folder;
+  if (const auto vision = read_vision_spec(ModelFiles(folder.path), folder.spec.config.hidden)) {
+    text.read_images(*vision);
+    folder.spec.tower = std::make_shared<const TowerConfig>(vision->tower);
+  }
+  return folder;
+}
+
+}  // namespace
 
 Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& device)
     : options_(std::move(local)),
@@ -15,7 +28,7 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
       folder_(open_model_folder(options_.model)),
       text_(folder_.path, folder_.spec.config.vocabulary, notify_, options_.chat_template,
             options_.prompt_form),
-      loaded_(options_, *device_, folder_) {
+      loaded_(options_, *device_, with_images(folder_, options_, text_)) {
   loaded_.load_drafter();
   const DraftModel* neural = loaded_.neural();
   max_depth_ = deepest_of(neural);
@@ -73,10 +86,10 @@ void Generator::require_same_on_all_ranks() const {
   require_same(
       device_->ranks->world(),
       fmt::format("the model {}, quantisation {}, the KV cache type {}, the drafter {}, a batch of {}, "
-                  "{} tokens, chunks of {}, {} blocks and {} nodes",
+                  "{} tokens, chunks of {}, {} blocks, {} nodes and {} vision tower",
                   loaded_.fingerprint(), options_.quant, options_.kv_cache_dtype, info_.drafter,
                   limits_.max_batch, limits_.max_length, limits_.prefill_chunk, limits_.blocks,
-                  limits_.drafts.max_nodes));
+                  limits_.drafts.max_nodes, loaded_.model().tower() != nullptr ? "a" : "no"));
 }
 
 EngineLoad Generator::load() const {

@@ -34,6 +34,7 @@ EngineParts::Prepared Pooler::prepare(const Request& request, const std::stop_to
   if (stop.stop_requested()) fail("the request was cancelled");
   const PoolingParams params = request.pooling.value_or(PoolingParams{});
   check_range("dimensions", params.dimensions, 1, head_.size());
+  if (!request.images.empty()) fail("the request has images, but only text can be embedded or reranked");
   PoolingInput input = tokenizer_.encode(request.prompt, params, limits_.max_length);
   input.tokens.shrink_to_fit();  // after truncation
   input.dimensions = params.dimensions.value_or(std::min(head_.size(), spec_.dimensions));

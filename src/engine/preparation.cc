@@ -43,8 +43,9 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
                                           .rules = rules,
                                           .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
   const auto note = [&](const std::string& notice) { prepared.notices.push_back(notice); };
-  prepared.tokenized = make_tokenized_request(text.encode(request.prompt, rules.get(), max_length, note),
-                                              request.sampling, vocabulary, max_length);
+  auto [tokens, images] = text.encode(request, *rules, max_length, note);
+  prepared.tokenized = make_tokenized_request(std::move(tokens), request.sampling, vocabulary, max_length);
+  prepared.tokenized.images = std::move(images);
   prepared.tokenized.history = history_of(prepared.tokenized.tokens, text.eos_tokens());
   text.check_tokens(request.sampling.stop_token_ids, "stop_token_ids");
   if (!request.prediction.empty())

@@ -116,6 +116,9 @@ class SafetensorsSource final : public HubSource {
     fetch_with_config(commit, {kOptionalFiles.begin(), kOptionalFiles.end()});
     if (cache_.has(commit, kModulesFile))
       fetch_with_config(commit, files_of_sentence_modules(cache_.snapshot(commit)));
+    // The config is not parsed here, since its reader reports a malformed one.
+    if (read_file(cache_.snapshot(commit) / kConfigFile).find("\"vision_config\"") != std::string::npos)
+      fetch_with_config(commit, {"chat_template.json", "preprocessor_config.json", "processor_config.json"});
   }
 
   // Fetches those of the optional files that exist and are not cached, and then config.json.

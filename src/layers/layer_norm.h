@@ -4,7 +4,7 @@
 
 namespace forerun {
 
-// A LayerNorm of the residual stream itself, as in BERT.
+// A LayerNorm that works in place, since BERT norms the residual stream itself.
 class LayerNorm {
  public:
   LayerNorm(const Builder& b, const NormConfig& config) : normed_(b.activations("normed", config.size)) {

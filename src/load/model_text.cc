@@ -105,8 +105,29 @@ void ModelText::read_syntax(const ChatTemplate& chat_template, const Tokenizer& 
   }
 }
 
-std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, ReplyRules* rules,
-                                     int max_length, const Notify& notify) const {
+std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt) const {
+  ReplyRules unasked;
+  return encode({prompt}, unasked, INT_MAX, [](const std::string&) {}, true).tokens;
+}
+
+ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, int max_length,
+                                    const Notify& notify, bool only_counts) const {
+  const auto& prompt = request.prompt;
+  if (!images_ && !request.images.empty())
+    fail(
+        "the request has images, but this model reads only text; docs/models.md lists those that read "
+        "images");
+  std::optional<ImageCollector> collector;
+  std::size_t taken = 0;  // of request.images
+  AddImage add_image;
+  if (images_) {
+    const auto most_tokens = static_cast<int>(std::min<std::size_t>(max_length, token_cap_));
+    add_image = [&, &own = collector.emplace(*images_, request.cache_salt, most_tokens, only_counts)](
+                    std::optional<std::string> file) {
+      if (!file && taken == request.images.size()) fail("it has no data; send the file as a data URL");
+      own.add(file ? *std::move(file) : request.images[taken++]);
+    };
+  }
   const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens,
                                    std::span<const std::size_t> plain_offsets) {
     if (text.size() / kLongestToken > static_cast<std::size_t>(max_length)) {
@@ -121,8 +142,10 @@ std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, Re
     if (!chat_template_)
       fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
     need_tokenizer();
-    ReplyRules unasked;
-    const PromptText text = renderer_->render(*chat, rules != nullptr ? *rules : unasked, notify);
+    const PromptText text = renderer_->render(*chat, rules, notify, add_image);
+    if (taken < request.images.size())
+      fail("the request has {} images, but its messages have {} image parts without data; give one for each",
+           request.images.size(), taken);
     tokens = tokenize_prompt(text.text, false, text.plain_offsets);  // the template writes BOS itself
   } else if (const auto* text = std::get_if<std::string>(&prompt)) {
     tokens = tokenize_prompt(*text, true, {});
@@ -130,8 +153,16 @@ std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt, Re
     tokens = std::get<std::vector<Token>>(prompt);
   }
   if (tokens.empty()) fail("the prompt is empty; give it at least one token");
+  try {
+    while (taken < request.images.size()) add_image(std::nullopt);
+  } catch (const PromptTooLong&) {
+    throw;
+  } catch (const Error& error) {
+    fail("image {}: {}", taken, error.what());
+  }
+  PromptImages images = collector ? std::move(*collector).expand(tokens) : PromptImages{};
   check_tokens(tokens, "the prompt");
-  return tokens;
+  return {std::move(tokens), std::move(images)};
 }
 
 void ModelText::check_tokens(const std::vector<Token>& tokens, const char* name) const {

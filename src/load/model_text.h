@@ -8,6 +8,7 @@
 
 #include "base/notices.h"
 #include "forerun/engine.h"
+#include "load/image_processor.h"
 #include "text/chat/renderer.h"
 #include "text/grammar.h"
 #include "text/reply/rules.h"
@@ -24,6 +25,9 @@ class ModelText {
   ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
             const std::optional<std::string>& chat_template = {}, PromptForm form = PromptForm::kAny);
 
+  // Lets prompts have images. Call it before the object is shared.
+  void read_images(const VisionSpec& spec) { images_.emplace(spec, need_tokenizer()); }
+
   // Without a tokenizer, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
   bool has_chat_template() const { return chat_template_.has_value(); }
@@ -34,11 +38,17 @@ class ModelText {
   const SamplingParams& default_sampling() const { return default_sampling_; }
   bool samples_by_default() const { return samples_by_default_; }
 
-  // Returns at least one token, all within the vocabulary. For a chat, it also fills in the reply's `rules`.
-  // A text that cannot fit `max_length` is refused without tokenizing it, which could take seconds.
-  std::vector<Token> encode(
-      const decltype(Request::prompt)& prompt, ReplyRules* rules = nullptr, int max_length = INT_MAX,
-      const Notify& notify = [](const std::string&) {}) const;
+  struct Prompt {
+    std::vector<Token> tokens;  // at least one, all within the vocabulary
+    PromptImages images;
+  };
+
+  // Reads the request's prompt and images. For a chat, it also fills in the reply's `rules`. A prompt that
+  // cannot fit `max_length` is refused without tokenizing it, which could take seconds.
+  Prompt encode(const Request& request, ReplyRules& rules, int max_length, const Notify& notify,
+                bool only_counts = false) const;
+  // For counting and showing tokens: it decodes no image.
+  std::vector<Token> encode(const decltype(Request::prompt)& prompt) const;
   std::vector<Token> tokenize(const std::string& text, bool add_special_tokens) const;
   const Tokenizer& need_tokenizer() const;
   void check_tokens(const std::vector<Token>& tokens, const char* name) const;
@@ -57,6 +67,7 @@ class ModelText {
   std::optional<Tokenizer> tokenizer_;
   std::optional<ChatTemplate> chat_template_;
   std::unique_ptr<ChatRenderer> renderer_;  // null without a tokenizer or a template
+  std::optional<ImageProcessor> images_;    // unset if the model reads only text
   std::size_t token_cap_;  // a cap on tokenizing, far above the context, that bounds a request's memory
   std::vector<Token> eos_tokens_;
   std::vector<Token> suppressed_tokens_;

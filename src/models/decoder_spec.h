@@ -58,6 +58,8 @@ struct ModelInfo : DecoderConfig, LayerStats {
   std::string describe() const;
 };
 
+struct TowerConfig;
+
 struct DecoderSpec {
   DecoderConfig config;
   // `b` has no prefix of tensor names.
@@ -68,6 +70,8 @@ struct DecoderSpec {
   std::function<std::unique_ptr<Tensors>(Tensors& stored)> view_tensors;
   // With several streams: builds what reads them after the last layer, of the model or of its MTP drafter.
   std::function<std::unique_ptr<HyperConnection>(const Builder& b)> make_output_connection;
+  // Set by the engine if the model is to read images.
+  std::shared_ptr<const TowerConfig> tower;
 
   // Describes the whole model by building its layers, without loading them.
   ModelInfo info(const BuildOptions& options = {}) const;

@@ -25,6 +25,15 @@ LlamaConfig read_llama_config(const ConfigFields& given) {
 
 DecoderSpec read_llama(const ConfigFields& given) { return llama_decoder(read_llama_config(given)); }
 
+// SmolVLM's text model. The fields of text_config have replaced the outer ones, model_type included.
+DecoderSpec read_idefics3(const ConfigFields& given) {
+  const std::string type = given.text("model_type").value_or("llama");
+  if (type != "llama" && type != "idefics3") given.refuse("model_type", "llama in text_config");
+  DecoderSpec spec = read_llama(given);
+  spec.config.is_trainable = false;
+  return spec;
+}
+
 DecoderSpec read_mistral(const ConfigFields& given) {
   // Ministral 8B is published under Mistral's name. As in transformers, layer_types tells them apart.
   if (given.find("layer_types") != nullptr) return read_ministral(given);

@@ -71,6 +71,11 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
   const Notify tell = notify ? notify : [](const std::string&) {};
   Builder(stack_).on_load([&](WeightLoader& loader) { load_embedding_and_head(loader, tell); });
   ignore_mtp_layers(info_, tensors);
+  if (!spec_.tower) {
+    for (const char* prefix : {"model.vision_model.", "model.connector."}) tensors.ignore(prefix);
+  }
+  if (spec_.tower && !is_drafter())
+    tower_ = std::make_unique<VisionTower>(backend, *spec_.tower, tensors, tell);
   const std::unique_ptr<Tensors> view = spec_.view_tensors ? spec_.view_tensors(tensors) : nullptr;
   stack_.load(backend, view ? *view : tensors,
               {options.precision, info_.widens_bytes, tell, options.measure_importances != nullptr});
@@ -128,7 +133,7 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
 }
 
 void Model::forward(const Batch& batch, const Caches& caches, const Activations& memory,
-                    const AuxHiddenStates& aux) const {
+                    const AuxHiddenStates& aux, const ImageRows& images) const {
   const std::optional<ContextParallel>& context = memory.workspace.context;
   // Ranks that hold the same weights must observe the same rows, or they would refit them differently.
   const bool splits = context && !is_drafter() && !stack_.is_observed() && ranks()->round().has_prefill &&
@@ -156,6 +161,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   f.enqueue(EmbedOp{*embedding_, f.batch.rows, embedded});
   if (output_connection_) f.enqueue(FillStreamsOp{embedded, residual});
   if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
+  if (images.runs.size > 0) f.enqueue(PlaceImageRowsOp{images, f.batch.runs, f.batch.rows, residual});
   save_hidden_states(0);
   // In prefill, the last layer skips what no logit row needs. Not so if a drafter reads all final hidden
   // states, nor with several ranks, whose expert exchange has a fixed number of rows.

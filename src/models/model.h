@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "models/decoder_spec.h"
+#include "models/vision_tower.h"
 
 namespace forerun {
 
@@ -57,8 +58,9 @@ class Model {
 
   const DecoderSpec& spec() const { return spec_; }
   const ModelOptions& options() const { return options_; }
-  const ModelInfo& info() const { return info_; }     // of the whole model
-  const LayerStack& stack() const { return stack_; }  // this rank's shard
+  const ModelInfo& info() const { return info_; }            // of the whole model
+  const LayerStack& stack() const { return stack_; }         // this rank's shard
+  const VisionTower* tower() const { return tower_.get(); }  // null if the model reads only text
   Backend& backend() const { return stack_.backend(); }
   Ranks* ranks() const { return options_.ranks; }
   const RankLayout& rank_layout() const { return stack_.options().layout; }
@@ -71,7 +73,7 @@ class Model {
     return ranks() != nullptr ? ranks()->total_memory() : backend().total_memory();
   }
 
-  std::size_t bytes() const { return stack_.bytes(); }
+  std::size_t bytes() const { return stack_.bytes() + (tower_ ? tower_->bytes() : 0); }
   std::size_t step_bytes() const { return stack_.active_bytes() + head_->bytes; }  // read by a decode step
   bool has_w4a8_experts() const;
 
@@ -87,7 +89,7 @@ class Model {
 
   // Stores the rows' KV, and fills a row of memory.logits for each of batch.logit_rows.
   void forward(const Batch& batch, const Caches& caches, const Activations& memory,
-               const AuxHiddenStates& aux) const;
+               const AuxHiddenStates& aux, const ImageRows& images = {}) const;
   // After verification: leaves the caches as if only the accepted tokens had run.
   void commit(const Caches& caches, const Batch& batch, const Activations& memory,
               DeviceSpan<Outcome> outcomes) const {
@@ -114,6 +116,7 @@ class Model {
   RmsNorm final_norm_;
   WeightPtr embedding_;
   WeightPtr head_;
+  std::unique_ptr<const VisionTower> tower_;
 };
 
 }  // namespace forerun

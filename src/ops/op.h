@@ -63,7 +63,7 @@ using Op = std::variant<
     RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
     FillStreamsOp, StackStreamsOp, MeanStreamsOp, InjectBranchOp, ReadStreamsOp, WriteStreamsOp,
     // Portable ops of encoders and pooling.
-    LayOutPromptsOp, AddPositionsOp, LayerNormOp, PoolOp,
+    LayOutPromptsOp, AddPositionsOp, LayerNormOp, PlaceImageRowsOp, PoolOp,
     // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
     // Portable ops of a round.

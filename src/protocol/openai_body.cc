@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/fail.h"
+#include "io/base64.h"
 #include "io/request_json.h"
 #include "protocol/grammar_fields.h"
 #include "protocol/tree_json.h"
@@ -16,7 +17,7 @@ namespace {
 
 // The fields that read_openai_body() reads, grouped by topic.
 const std::vector<std::string_view> kReadFields[] = {
-    {"messages", "prompt", "documents", "cache_salt"},
+    {"messages", "prompt", "images", "documents", "cache_salt"},
     {"chat_template_kwargs", "add_generation_prompt", "continue_final_message", "reasoning_effort"},
     {"tools", "tool_choice", "parallel_tool_calls"},
     {"temperature", "top_p", "top_k", "min_p", "seed"},
@@ -110,6 +111,19 @@ std::map<Token, float> read_biases(const Fields& fields, const Json& listed) {
   return biases;
 }
 
+std::vector<std::string> read_images(const Fields& fields) {
+  const Json* given = fields.find("images");
+  if (given == nullptr) return {};
+  if (!given->is_array()) fields.refuse("images", "a list of data URLs");
+  std::vector<std::string> files;
+  for (const Json& image : *given) {
+    auto file = image.is_string() ? decode_base64(image.get_ref<const std::string&>()) : std::nullopt;
+    if (!file) fail("images[{}] must be a data URL or base64", files.size());
+    files.push_back(*std::move(file));
+  }
+  return files;
+}
+
 }  // namespace
 
 std::vector<Token> read_token_ids(const Fields& fields, const char* key, const char* wanted) {
@@ -130,6 +144,7 @@ Request read_openai_body(const Json& body, const SamplingParams& defaults) {
   }
 
   Request request{read_prompt(fields), defaults};
+  request.images = read_images(fields);
   if (const Json* choices = fields.find("eagle_choices")) request.tree = read_tree_choices(choices->dump());
   request.draft_tokens = fields.flag("speculative").value_or(true) ? fields.integer("draft_tokens") : 0;
   request.grammar = read_grammar(fields);

@@ -56,6 +56,7 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.info().vocabulary, 32));
   outcomes = arena.span<Outcome>(max_seqs);
   scores = arena.span<Score>(logit_rows);
+  if (model.tower() != nullptr) images.emplace(arena, *model.tower(), limits.prefill_chunk);
 }
 
 ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
@@ -70,6 +71,7 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
       runs_to_mask_(backend_.allocate_download_target(sizeof(SequenceRows) * limits.max_batch)),
       trees_to_mask_(backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch)),
       layout_arrived_(backend_.make_fence()) {
+  if (memory_.images) image_encoder_.emplace(*model.tower(), *memory_.images);
   for (HostBuffers& buffers : host_buffers_) {
     buffers = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
                backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
@@ -136,8 +138,10 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
                download(trees_to_mask_, memory_.trees, seqs)};
     layout_arrived_->record();
   }
+  const ImageRows images = image_encoder_ && !plan.tiles.empty() ? image_encoder_->encode(plan) : ImageRows{};
+  time_.is_typical = plan.tiles.empty();  // the cost models know nothing of the tower
   replay({kForward, shape_.seqs, shape_.rows, forced_exchange, memory_.batch.is_small ? 1 : 0},
-         [&] { forward(); });
+         [&] { forward(images); });
 }
 
 Layout ModelRunner::layout() {
@@ -211,7 +215,8 @@ RoundResult ModelRunner::collect() {
   }
   if (buffers.is_timed) {
     result.time.seconds = buffers.timer->seconds();
-    result.time.is_typical = collected_ > 0;  // the first round loads the kernels
+    // The first round loads the kernels.
+    result.time.is_typical = collected_ > 0 && buffers.result.time.is_typical;
   }
   ++collected_;
   return result;
@@ -290,10 +295,10 @@ void ModelRunner::size_runs(TreeBounds bounds) {
   backend_.enqueue(PlaceRowsOp{runs, memory_.totals});
 }
 
-void ModelRunner::forward() {
+void ModelRunner::forward(const ImageRows& images) {
   const Batch batch = current_batch();
   backend_.enqueue(BuildBatchOp{memory_.sequences, memory_.trees, memory_.totals, batch});
-  model_.forward(batch, memory_.caches, memory_.activations, aux_hidden_states_);
+  model_.forward(batch, memory_.caches, memory_.activations, aux_hidden_states_, images);
 }
 
 void ModelRunner::verify() {

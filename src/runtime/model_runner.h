@@ -10,6 +10,7 @@
 #include "base/stopwatch.h"
 #include "draft/drafter.h"
 #include "models/model.h"
+#include "runtime/image_encoder.h"
 #include "schedule/controller.h"
 
 namespace forerun {
@@ -34,6 +35,7 @@ struct RoundMemory {
   DeviceTable<std::uint32_t> masks;
   DeviceSpan<Outcome> outcomes;
   DeviceSpan<Score> scores;
+  std::optional<ImageEncoder::Memory> images;
 };
 
 // A round's results on the host. The spans are valid until the next finish().
@@ -110,7 +112,7 @@ class ModelRunner {
   void replay_draft(const StepPlan& plan);
   void run_draft(const StepPlan& plan, const PruneTrees& prune);
   bool is_padded(const StepPlan& plan) const { return backend_.traits().runs_ahead() && !plan.has_prefill; }
-  void forward();
+  void forward(const ImageRows& images);
   void verify();
   template <class T>
   std::span<const T> download(const Memory& target, DeviceSpan<T> source, int count);
@@ -125,6 +127,7 @@ class ModelRunner {
   int max_tree_rows_;
   Arena arena_;
   RoundMemory memory_;
+  std::optional<ImageEncoder> image_encoder_;
   std::map<GraphKey, Graph> graphs_;
   std::array<HostBuffers, kMaxInFlight> host_buffers_;
   Memory runs_to_mask_;

@@ -12,7 +12,8 @@ namespace {
 void pass_plan(auto& wire, auto& plan) {
   wire(plan.saves, plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids,
        plan.max_rows, plan.max_logit_rows, plan.has_prefill, plan.has_short_contexts, plan.has_masks,
-       plan.has_scores, plan.trees, plan.draft_rows, plan.control, plan.row_prices, plan.lag);
+       plan.has_scores, plan.trees, plan.draft_rows, plan.control, plan.row_prices, plan.lag, plan.tiles,
+       plan.tile_pixels);
 }
 
 void pass_request(auto& wire, auto& request) {

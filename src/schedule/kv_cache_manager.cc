@@ -9,7 +9,10 @@ KvCacheManager::Key KvCacheManager::next_key(const BlockChain& chain, std::span<
                                              int count) {
   Key key{.before = chain.last_prefix, .salt = chain.known == 0 ? chain.salt : ""};
   key.tokens.fill(-1);
-  std::ranges::copy(tokens.subspan(std::size_t{kBlockTokens} * chain.known, count + 1), key.tokens.begin());
+  const int first = kBlockTokens * chain.known;
+  std::ranges::copy(tokens.subspan(first, count + 1), key.tokens.begin());
+  key.tiles.assign(std::ranges::upper_bound(chain.tiles, first, {}, &PromptTile::end),
+                   std::ranges::upper_bound(chain.tiles, first + count, {}, &PromptTile::position));
   return key;
 }
 
@@ -43,8 +46,11 @@ int KvCacheManager::usable(const std::vector<std::int64_t>& prefixes) const {
   return best;
 }
 
-BlockChain KvCacheManager::match_prefix(std::span<const Token> tokens, const std::string& salt) {
-  BlockChain chain{.salt = salt, .prompt_blocks = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
+BlockChain KvCacheManager::match_prefix(std::span<const Token> tokens, const std::string& salt,
+                                        std::vector<PromptTile> tiles) {
+  BlockChain chain{.salt = salt,
+                   .tiles = std::move(tiles),
+                   .prompt_blocks = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
   std::vector<std::int64_t> prefixes;
   for (; chain.known < (std::ssize(tokens) - 1) / kBlockTokens; ++chain.known) {
     const auto found = prefix_of_.find(next_key(chain, tokens));

@@ -16,7 +16,8 @@ namespace forerun {
 
 // One request's block table, with its position in the prefix cache.
 struct BlockChain {
-  std::string salt;  // the request's cache_salt
+  std::string salt;               // the request's cache_salt
+  std::vector<PromptTile> tiles;  // of the request's images
   std::vector<int> blocks;
   int known = 0;                 // leading blocks that were matched in, or published to, the cache
   std::int64_t last_prefix = 0;  // the prefix id of those blocks
@@ -59,7 +60,8 @@ class KvCacheManager {
   int free() const { return blocks_.free(); }
 
   // Takes references to the longest reusable prefix of `tokens`, which never includes the last token.
-  BlockChain match_prefix(std::span<const Token> tokens, const std::string& salt = "");
+  BlockChain match_prefix(std::span<const Token> tokens, const std::string& salt = "",
+                          std::vector<PromptTile> tiles = {});
   void extend(BlockChain& chain);
   // Adds a window block if the chain's windows end before block `blocks`. Returns whether it did.
   bool extend_windows(BlockChain& chain, int blocks);
@@ -80,7 +82,8 @@ class KvCacheManager {
   struct Key {
     std::int64_t before;
     std::array<Token, kBlockTokens + 1> tokens;  // a tail's are padded with -1
-    std::string salt;  // only in a first block; later ones inherit it through `before`
+    std::string salt;               // only in a first block; later ones inherit it through `before`
+    std::vector<PromptTile> tiles;  // those that overlap `tokens`, since all placeholders have one id
 
     auto operator<=>(const Key&) const = default;
   };

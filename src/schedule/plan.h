@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "forerun/request.h"
+#include "schedule/image_tiles.h"
 #include "state/batch.h"
 #include "state/draft_profile.h"
 #include "state/tree_shape.h"
@@ -99,6 +100,7 @@ struct TokenizedRequest {
   bool scores_prompt = false;
   int history = 0;         // the prompt's tokens before its last turn, if it is a conversation
   std::string cache_salt;  // requests with different salts share no cached prefix
+  PromptImages images;
 };
 
 struct Admission {
@@ -159,6 +161,8 @@ struct StepPlan {
   std::vector<BlockGrant> grants;
   std::vector<BlockGrant> window_grants;
   std::vector<SequencePlan> seqs;
+  std::vector<PlannedTile> tiles;
+  std::vector<std::uint8_t> tile_pixels;    // of all `tiles`, in order
   std::vector<std::int64_t> admission_ids;  // for each sequence; a preempted request gets a new one
   int max_rows = 0;
   int max_logit_rows = 0;

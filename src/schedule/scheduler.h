@@ -86,7 +86,7 @@ class Scheduler {
   void plan_prefill(StepPlan& plan, bool may_admit);
   void plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan, bool may_admit);
   void fit_chunk(const Entry& entry, ChunkRoom& room) const;
-  void add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan);
+  bool add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan);
   BlockChain match_prefix(const Entry& entry);
   int uncached(Entry& entry);
   bool awaits_shared_prefill(const Entry& newcomer, int cached) const;

@@ -14,6 +14,11 @@ bool awaits_chunk(const auto& entry, const StepPlan& plan) {
   return entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
 }
 
+std::span<const PromptTile> tiles_up_to(const TokenizedRequest& request, int position) {
+  const std::vector<PromptTile>& tiles = request.images.tiles;
+  return {tiles.begin(), std::ranges::upper_bound(tiles, position, {}, &PromptTile::position)};
+}
+
 }  // namespace
 
 struct Scheduler::ChunkRoom {
@@ -37,7 +42,9 @@ void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
     if (oldest->prefill_left > room.rows) plan_short_prompts(oldest->prefill_left / 2, room, plan, may_admit);
   }
   for (std::size_t i = 0; room.is_open() && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
-    if (awaits_chunk(running_[i], plan)) add_chunk(running_[i], room, plan);
+    // More prompts would only hold KV blocks while they wait for the tower.
+    if (awaits_chunk(running_[i], plan) && !add_chunk(running_[i], room, plan) && !plan.tiles.empty())
+      may_admit = false;
   }
   last_chunk_ = room.rows;
 }
@@ -59,8 +66,7 @@ void Scheduler::plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan,
     }
     ChunkRoom fitted = room;
     fit_chunk(*shortest, fitted);
-    if (left_of(*shortest) > longest || !fitted.is_open()) break;
-    add_chunk(*shortest, room, plan);
+    if (left_of(*shortest) > longest || !fitted.is_open() || !add_chunk(*shortest, room, plan)) break;
   }
   room.divisor = 1;
 }
@@ -70,11 +76,28 @@ void Scheduler::fit_chunk(const Entry& entry, ChunkRoom& room) const {
   if (chunks_) room.rows = std::min(room.rows, chunks_->rows(room.decoding, entry.planned()));
 }
 
-void Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
+// Returns whether the round had room for any of the prompt.
+bool Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
   fit_chunk(entry, room);
-  const int rows =
+  int rows =
       std::min({entry.prefill_left, room.left(), entry.scores() ? room.logit_rows_left() : room.left()});
-  if (rows <= 0) return;
+  const PromptImages& images = entry.request.images;
+  const int first = entry.planned();
+  auto tile = std::ranges::upper_bound(images.tiles, first, {}, &PromptTile::end);
+  // A tile takes about as long as a whole chunk of text. So while others decode, a prompt gets at most one,
+  // and only if the round has none yet or the prompt is the oldest.
+  if (chunks_ && room.decoding.rows > 0 && tile != images.tiles.end()) {
+    const bool gets_tile =
+        plan.tiles.empty() || &entry == &*std::ranges::find_if(running_, &Entry::prefill_left);
+    rows = std::min(rows, (gets_tile ? tile->end() : tile->position) - first);
+  }
+  if (rows <= 0) return false;
+  for (; tile != images.tiles.end() && tile->position < first + rows; ++tile) {
+    const int start = std::max(tile->position, first);
+    plan.tiles.push_back(
+        {entry.slot, start, std::min(tile->end(), first + rows) - start, start - tile->position, tile->key});
+    images.append_pixels(tile->key, plan.tile_pixels);
+  }
   add_sequence(entry, {.slot = entry.slot, .prefill_rows = rows, .scores = entry.scores()}, plan);
   plan.max_rows += rows;
   plan.work = plan.work.with_chunk(rows, entry.planned());
@@ -85,12 +108,15 @@ void Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
   plan.max_logit_rows += logit_rows;
   room.used_logit_rows += logit_rows;
   if (entry.prefill_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
+  return true;
 }
 
 BlockChain Scheduler::match_prefix(const Entry& entry) {
-  if (entry.scores()) return {.salt = entry.request.cache_salt};
+  const TokenizedRequest& request = entry.request;
+  if (entry.scores()) return {.salt = request.cache_salt, .tiles = request.images.tiles};
   const int known = std::clamp(entry.length() + 1 - limits_.drafts.drafter.recomputes, 0, entry.length());
-  return blocks_.match_prefix(std::span(entry.request.tokens).first(known), entry.request.cache_salt);
+  return blocks_.match_prefix(std::span(request.tokens).first(known), request.cache_salt,
+                              request.images.tiles);
 }
 
 int Scheduler::uncached(Entry& entry) {
@@ -113,7 +139,8 @@ bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
       const auto start = newcomer.request.tokens.begin();
       return length >= worth && entry.cached < length &&
              std::min(entry.length(), newcomer.length()) > length &&
-             std::equal(start, start + length + 1, entry.request.tokens.begin());
+             std::equal(start, start + length + 1, entry.request.tokens.begin()) &&
+             std::ranges::equal(tiles_up_to(newcomer.request, length), tiles_up_to(entry.request, length));
     };
     return kinds_.is_recurrent
                ? std::ranges::any_of(entry.chain.snapshot_points, will_give, &SnapshotPoint::length)

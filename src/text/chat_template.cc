@@ -33,8 +33,7 @@ Sources read_template_files(const ModelFiles& files) {
   return sources;
 }
 
-Sources read_config_templates(const ModelFiles& files) {
-  const char* file = "tokenizer_config.json";
+Sources read_config_templates(const ModelFiles& files, const char* file) {
   if (!files.has(file)) return {};
   const Json field = files.json(file).value("chat_template", Json());
   Sources sources;
@@ -88,18 +87,60 @@ jinja::Value to_value(const Json& json, int depth = 0) {
   return {};
 }
 
+Json parts_of(std::string_view content) {
+  Json parts = Json::array();
+  while (!content.empty()) {
+    const std::string_view text = content.substr(0, content.find(kImageMark));
+    parts.push_back(text.empty() ? Json{{"type", "image"}} : Json{{"type", "text"}, {"text", text}});
+    content.remove_prefix(std::max<std::size_t>(text.size(), 1));
+  }
+  return parts.empty() ? Json::array({{{"type", "text"}, {"text", ""}}}) : parts;
+}
+
+jinja::Value messages_value(const Json& messages, bool needs_parts) {
+  jinja::List values;
+  for (const Json& message : messages) {
+    const std::string_view content = string_at(message, "content");
+    if (content.find(kImageMark) == std::string_view::npos &&
+        !(needs_parts && message.contains("content") && message["content"].is_string())) {
+      values.push_back(to_value(message, 1));
+      continue;
+    }
+    Json changed = message;
+    changed["content"] = parts_of(content);
+    values.push_back(to_value(changed, 1));
+  }
+  return values;
+}
+
+// Some templates of vision models drop or refuse a content that is a string.
+bool needs_parts(const ChatTemplate& chat_template) {
+  const auto shows = [&](const Json& content) {
+    try {
+      const Json messages = Json::array({{{"role", "user"}, {"content", content}}});
+      return chat_template.render(messages, {}).find("Probed.") != std::string::npos;
+    } catch (const Error&) {
+      return false;
+    }
+  };
+  return chat_template.mentions("image") && !shows("Probed.") && shows(parts_of("Probed."));
+}
+
 }  // namespace
 
 struct ChatTemplate::Contents {
   std::map<std::string, Program> programs;
   std::string sources;
   jinja::Dict defaults;
+  bool needs_parts = false;
 };
 
 std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
                                                const std::optional<std::string>& given) {
   Sources sources = given ? Sources{{"default", *given}} : read_template_files(files);
-  if (sources.empty()) sources = read_config_templates(files);
+  for (const char* file : {"chat_template.json", "tokenizer_config.json"}) {
+    if (sources.empty()) sources = read_config_templates(files, file);
+  }
   if (sources.empty()) sources = read_builtin_template(files);
   if (sources.empty()) return std::nullopt;
 
@@ -117,6 +158,7 @@ std::optional<ChatTemplate> ChatTemplate::load(const ModelFiles& files,
   }
   contents->defaults = {{"tools", {}}, {"documents", {}}, {"add_generation_prompt", false}};
   for (const auto& [name, token] : read_special_tokens(files)) jinja::put(contents->defaults, name, token);
+  contents->needs_parts = needs_parts(ChatTemplate(contents));
   return ChatTemplate(std::move(contents));
 }
 
@@ -136,7 +178,7 @@ std::string ChatTemplate::render(const Json& messages, const Json& variables) co
   try {
     jinja::Dict values = contents_->defaults;
     for (const auto& [name, value] : variables.items()) jinja::put(values, name, to_value(value));
-    jinja::put(values, "messages", to_value(messages));
+    jinja::put(values, "messages", messages_value(messages, contents_->needs_parts));
     return jinja::render(program.block, values);
   } catch (const Error& error) {
     fail("chat template: {}", error.what());

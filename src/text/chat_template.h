@@ -8,12 +8,16 @@
 
 namespace forerun {
 
+// Stands for an image in a message's content, which the template then gets as a list of parts. UTF-8 never
+// has this byte, so a client's text cannot pose as an image.
+inline constexpr char kImageMark = '\xFF';
+
 // Turns a conversation into a model's prompt, as apply_chat_template() in transformers does.
 class ChatTemplate {
  public:
-  // Nullopt if the model has no template. chat_template.jinja and additional_chat_templates/ override
-  // tokenizer_config.json, and that overrides builtin_template(). A template that does not parse fails only
-  // in render(), so raw prompts still work. A `given` template overrides them all, and must parse.
+  // Nullopt if the model has no template. chat_template.jinja and additional_chat_templates/ come first, then
+  // chat_template.json, tokenizer_config.json and builtin_template(). A template that does not parse fails
+  // only in render(), so raw prompts still work. A `given` template overrides them all, and must parse.
   static std::optional<ChatTemplate> load(const ModelFiles& files,
                                           const std::optional<std::string>& given = {});
 

@@ -1,5 +1,6 @@
-// A CPU has kernels of its own for these two portable ops.
+// A CPU has kernels of its own for LayerNormOp and for GELU.
 #include <cmath>
+#include <numbers>
 
 #include "backend/conformance.h"
 #include "support/buffers.h"
@@ -23,19 +24,24 @@ FORERUN_CONFORMANCE_TEST(LayerNormOp, MatchesThePlainFormula) {
   }
 }
 
-FORERUN_CONFORMANCE_TEST(ActivationOp, GeluFollowsTheErrorFunctionAtEverySize) {
+FORERUN_CONFORMANCE_TEST(ActivationOp, BothGelusFollowTheirFormulasAtEverySize) {
   Rows values(1);
   for (int step = -2000; step <= 2000; ++step) values[0].push_back(std::sinh(static_cast<float>(step) / 100));
   Arena arena(backend());
   const Matrix in = upload_rows(backend(), arena, DType::kF32, values);
   const Matrix out = arena.matrix(backend().traits().activations, 1, in.cols);
-  backend().enqueue(ActivationOp{ActivationOp::Function::kGelu, in, out});
-  const Rows results = download_rows(backend(), out);
-  for (int i = 0; i < in.cols; ++i) {
-    const double x = values[0][i];
-    const double exact = 0.5 * x * (1 + std::erf(x / std::sqrt(2.0)));
-    const double rounding = out.type == DType::kF32 ? 0 : std::abs(exact) / 256;
-    EXPECT_NEAR(results[0][i], exact, 2e-6 * std::abs(x) + rounding) << x;
+  for (const bool uses_tanh : {false, true}) {
+    using enum ActivationOp::Function;
+    backend().enqueue(ActivationOp{uses_tanh ? kTanhGelu : kGelu, in, out});
+    const Rows results = download_rows(backend(), out);
+    for (int i = 0; i < in.cols; ++i) {
+      const double x = values[0][i];
+      const double sign = uses_tanh ? std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))
+                                    : std::erf(x / std::numbers::sqrt2);
+      const double exact = 0.5 * x * (1 + sign);
+      const double rounding = out.type == DType::kF32 ? 0 : std::abs(exact) / 256;
+      EXPECT_NEAR(results[0][i], exact, 2e-6 * std::abs(x) + rounding) << x << ", " << uses_tanh;
+    }
   }
 }
 

@@ -8,6 +8,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from served import Server, wait_until
+from vision_models import file_of, picture, save_smolvlm, turn
 
 pytestmark = pytest.mark.full_size
 
@@ -93,3 +94,27 @@ def test_it_asks_for_the_key_and_keeps_the_message(forerun, parrot, browser):
         say(browser, "")
         assert (text_of(browser, ".content"), text_of(browser, "#problem")) == (SCRIPTS["[prose]"], "")
         browser.get("about:blank")
+
+
+def test_pasted_and_dropped_pictures_reach_the_model(forerun, browser, tmp_path):
+    give = """const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(arguments[1])], "a.png", {type: "image/png"}));
+        document.dispatchEvent(arguments[0] === "paste"
+            ? new ClipboardEvent("paste", {clipboardData: data})
+            : new DragEvent("drop", {dataTransfer: data}));"""
+    save_smolvlm(tmp_path)
+    with Server(forerun, tmp_path, "--max-model-len", 400) as server:
+        browser.get(server.url)
+        for way, file in [("drop", b"junk"), ("paste", file_of(picture(1))), ("drop", file_of(picture(2)))]:
+            browser.execute_script(give, way, list(file))
+        wait_until(lambda: len(find(browser, "#pictures img[src]")) == 3)
+        say(browser, "Hi")
+        assert "image 1 of the last user message" in text_of(browser, "#problem")
+        find(browser, "#pictures img")[0].click()
+        find(browser, "#limit")[0].clear()
+        find(browser, "#limit")[0].send_keys("12")
+        say(browser, "")
+        body = {"messages": [turn(picture(1), picture(2), "Hi")], "temperature": 0, "max_tokens": 12}
+        expected = server.post("/v1/chat/completions", body)["choices"][0]["message"]["content"]
+        assert expected and text_of(browser, ".content") == expected
+        assert (len(find(browser, ".user img")), find(browser, "#pictures img")) == (2, [])

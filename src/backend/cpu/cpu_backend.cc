@@ -113,13 +113,16 @@ class CpuBackend final : public HostBackend {
     });
   }
 
-  // An encoder's GELU has a kernel, since erff() is not vectorised.
+  // An encoder's GELU has kernels, since erff() and expf() are not vectorised.
   void run(const ActivationOp& op) {
-    if (op.function != ActivationOp::Function::kGelu || op.gain != 1 || op.out.type != traits().activations)
+    const auto kernel = op.function == ActivationOp::Function::kGelu       ? kernels_.gelu
+                        : op.function == ActivationOp::Function::kTanhGelu ? kernels_.tanh_gelu
+                                                                           : nullptr;
+    if (kernel == nullptr || op.gain != 1 || op.out.type != traits().activations)
       return run<ActivationOp>(op);
     pool_.split(op.out.rows, [&](int begin, int end) {
       for (int row = begin; row < end; ++row)
-        kernels_.gelu(op.in.row<float>(row), op.out.cols, element(op.out, row, 0));
+        kernel(op.in.row<float>(row), op.out.cols, element(op.out, row, 0));
     });
   }
 

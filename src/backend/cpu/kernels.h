@@ -263,6 +263,7 @@ struct Kernels {
                    void* out, bool as_floats);
   void (*layer_norm)(float* values, const float* scale, const float* shift, float epsilon, int size);
   void (*gelu)(const float* in, int size, void* activations);
+  void (*tanh_gelu)(const float* in, int size, void* activations);
   Summary (*summarize)(const float* logits, int size);
 
   // For measuring the roofline. read() returns a checksum, and multiply() the FLOPs that it did.

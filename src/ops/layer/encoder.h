@@ -63,6 +63,42 @@ struct LayerNormOp {
   }
 };
 
+// Consecutive positions of one sequence whose embeddings come from a vision tower.
+struct ImageRun {
+  int slot;
+  int position;
+  int count;
+  int first_feature;  // the row of ImageRows::features for `position`
+};
+
+// The image rows of one batch.
+struct ImageRows {
+  DeviceSpan<ImageRun> runs;
+  Matrix features;  // fp32
+};
+
+// Replaces the embeddings of image placeholders by the tower's rows. One item is a row.
+struct PlaceImageRowsOp {
+  ImageRows images;
+  DeviceSpan<SequenceRows> runs;
+  DeviceSpan<Row> rows;
+  Matrix embeddings;
+
+  int items() const { return embeddings.rows; }
+
+  HOST_DEVICE void operator()(auto& team, int row) const {
+    if (rows[row].run < 0) return;
+    for (int i = 0; i < images.runs.size; ++i) {
+      const ImageRun image = images.runs[i];
+      const int offset = rows[row].position - image.position;
+      if (image.slot != runs[rows[row].run].slot || offset < 0 || offset >= image.count) continue;
+      const float* feature = images.features.row<float>(image.first_feature + offset);
+      for (int col = team.rank(); col < embeddings.cols; col += team.size())
+        embeddings.row<float>(row)[col] = feature[col];
+    }
+  }
+};
+
 enum class Pooling { kFirst, kLast, kMean, kMax };
 
 // Reduces each run's fp32 rows to one row of `out`. kMean leaves their sum. A run that continues a prompt

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/gate.h"
 #include "ops/layer/moe.h"
 #include "ops/row_math.h"
 
@@ -27,7 +28,7 @@ struct SigmoidGateOp {
 
 // out = function(gain * in), for an activation that no matmul has fused. One item is a Piece.
 struct ActivationOp {
-  enum class Function { kSquaredRelu, kSilu, kGelu };
+  enum class Function { kSquaredRelu, kSilu, kGelu, kTanhGelu };
 
   Function function;
   Matrix in;
@@ -38,13 +39,16 @@ struct ActivationOp {
   bool runs_in_warps() const { return items() >= kManyItems; }
 
   HOST_DEVICE void operator()(auto& team, int item) const {
+    constexpr float kLinear = kGeluGate.linear;
+    constexpr float kCubic = kGeluGate.cubic;
     const auto [row, first, end] = Piece(out, item);
     map_range(
         team, first, end, [&](int col) { return gain * in.row<float>(row)[col]; },
         [&](int col, float x) {
-          const float factor = function == Function::kSilu   ? sigmoid(x)
-                               : function == Function::kGelu ? 0.5F * (1 + erff(x * 0.70710678F))
-                                                             : fmaxf(x, 0);
+          const float factor = function == Function::kSilu       ? sigmoid(x)
+                               : function == Function::kGelu     ? 0.5F * (1 + erff(x * 0.70710678F))
+                               : function == Function::kTanhGelu ? sigmoid(x * (kLinear + kCubic * x * x))
+                                                                 : fmaxf(x, 0);
           store(out, row, col, x * factor);
         });
   }

@@ -17,10 +17,9 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
     turn.refuse("content", "a text or a list of blocks");
   if (content == nullptr || !content->is_array())
     return add_message(messages, role, text_of_parts(turn, "content", notify));
-  std::optional<std::string> text;
+  Json parts;
   std::optional<std::string> reasoning;
   Json calls;
-  bool has_data = false;
   for (const Json& part : *content) {
     static const Json no_fields = Json::object();
     const Fields block(part.is_object() ? part : no_fields, "a block's ");
@@ -34,17 +33,21 @@ void add_turn(const Fields& turn, const Notify& notify, Json& messages) {
       calls.push_back(tool_call_json(block.text("id").value_or(""), block.required_text("name"),
                                      input != nullptr ? *input : Json()));
     } else if (type == "tool_result") {
-      const char* heading = block.flag("is_error").value_or(false) ? "Error: " : "";
-      add_message(messages, "tool", heading + text_of_parts(block, "content", notify));
+      Json result = content_of(block, "content", notify);
+      if (block.flag("is_error").value_or(false)) {
+        if (result.is_string()) result.get_ref<std::string&>().insert(0, "Error: ");
+        if (result.is_array()) result.insert(result.begin(), "Error:");
+      }
+      add_message(messages, "tool", std::move(result));
       messages.back()["tool_call_id"] = block.text("tool_use_id").value_or("");
     } else if (type != "redacted_thinking") {
-      (text ? * text += '\n' : text.emplace()) += text_of_content(part, notify);
-      has_data = has_data || holds_data(part);
+      parts.push_back(part);
     }
   }
-  if (!text && !reasoning && calls.is_null() && !content->empty()) return;
-  add_message(messages, role, std::move(text).value_or(""));
-  if (has_data) messages.back()[kHoldsData] = true;
+  if (parts.is_null() && !reasoning && calls.is_null() && !content->empty()) return;
+  add_message(messages, role,
+              role == "user" && holds_image(parts) ? parts : Json(text_of_content(parts, notify)));
+  if (holds_data(parts)) messages.back()[kHoldsData] = true;
   if (reasoning) messages.back()["reasoning_content"] = *std::move(reasoning);
   if (!calls.is_null()) messages.back()["tool_calls"] = std::move(calls);
 }

@@ -29,7 +29,10 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
   if (type == "message" && item.required_text("role") == "assistant") {
     assistant_turn(messages, true)["content"] = text_of_parts(item, "content", notify);
   } else if (type == "message") {
-    add_message(messages, item.required_text("role"), text_of_parts(item, "content", notify));
+    const std::string role = item.required_text("role");
+    add_message(
+        messages, role,
+        role == "user" ? content_of(item, "content", notify) : Json(text_of_parts(item, "content", notify)));
     const Json* content = item.find("content");
     if (content != nullptr && holds_data(*content)) messages.back()[kHoldsData] = true;
   } else if (type == "reasoning") {
@@ -46,7 +49,7 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
     assistant_turn(messages, false)["tool_calls"].push_back(
         tool_call_json(item.text("call_id").value_or(""), name, arguments));
   } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-    add_message(messages, "tool", text_of_parts(item, "output", notify));
+    add_message(messages, "tool", content_of(item, "output", notify));
     messages.back()["tool_call_id"] = item.text("call_id").value_or("");
   } else if (type == "item_reference") {
     notify(

@@ -1,15 +1,16 @@
 #include "text/chat/content.h"
 
 #include <fmt/core.h>
-#include <openssl/evp.h>
 
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
 
+#include "base/fail.h"
+#include "io/base64.h"
 #include "io/fields.h"
+#include "text/chat_template.h"
 #include "text/utf8.h"
 
 namespace forerun {
@@ -17,18 +18,7 @@ namespace {
 
 // Decodes base64. Nullopt unless the result is UTF-8 text.
 std::optional<std::string> decode_text(std::string_view base64) {
-  const std::unique_ptr<EVP_ENCODE_CTX, decltype(&EVP_ENCODE_CTX_free)> decoder(EVP_ENCODE_CTX_new(),
-                                                                                EVP_ENCODE_CTX_free);
-  std::string text(base64.size(), '\0');
-  auto* out = reinterpret_cast<unsigned char*>(text.data());
-  int size = 0;
-  int last = 0;
-  EVP_DecodeInit(decoder.get());
-  if (EVP_DecodeUpdate(decoder.get(), out, &size, reinterpret_cast<const unsigned char*>(base64.data()),
-                       static_cast<int>(base64.size())) < 0 ||
-      EVP_DecodeFinal(decoder.get(), out + size, &last) < 0)
-    return std::nullopt;
-  text.resize(size + last);
+  std::string text = decode_base64(base64).value_or("");
   const bool is_text = !text.empty() && is_valid_utf8(text) && text.find('\0') == std::string::npos &&
                        !text.starts_with("%PDF-");
   return is_text ? std::optional(std::move(text)) : std::nullopt;
@@ -41,7 +31,7 @@ std::optional<std::string> text_of_file(const Json& file, const Notify& notify) 
   if (string_at(file, "type") == "text") return std::string(string_at(file, "data"));
   for (const char* key : {"data", "file_data", "blob"}) {
     const std::string_view data = string_at(file, key);
-    if (!data.empty()) return decode_text(data.starts_with("data:") ? data.substr(data.find(',') + 1) : data);
+    if (!data.empty()) return decode_text(data);
   }
   return std::nullopt;
 }
@@ -91,32 +81,44 @@ Json readable_part_of(const Json& value) {
   return kept;
 }
 
-std::string text_of_part(const Json& part, const Notify& notify) {
-  static const std::map<std::string_view, const char*> files{
+// "image", "audio", "video" or "document", or empty for a part that is not a file.
+std::string_view kind_of(const Json& part) {
+  static const std::map<std::string_view, std::string_view> kinds{
       {"image", "image"},         {"image_url", "image"},           {"input_image", "image"},
       {"image_file", "image"},    {"computer_screenshot", "image"}, {"audio", "audio"},
       {"audio_url", "audio"},     {"input_audio", "audio"},         {"video", "video"},
       {"video_url", "video"},     {"document", "document"},         {"file", "document"},
       {"input_file", "document"}, {"resource", "document"}};
-  if (const Json* text = text_in(part)) return text->get<std::string>();
+  const auto found = kinds.find(string_at(part, "type"));
+  return found != kinds.end() ? found->second : "";
+}
+
+// The object that describes a file part's file.
+const Json& file_in(const Json& part) {
   const std::string type(string_at(part, "type"));
-  const auto kind = files.find(type);
-  if (kind == files.end()) return dump_json(type.empty() ? part : readable_part_of(part));
-  const Json& file = part.contains("source")                         ? part["source"]
-                     : part.contains(type) && part[type].is_object() ? part[type]
-                                                                     : part;
+  return part.contains("source")                         ? part["source"]
+         : part.contains(type) && part[type].is_object() ? part[type]
+                                                         : part;
+}
+
+std::string text_of_part(const Json& part, const Notify& notify, const ReadImage& read_image) {
+  if (const Json* text = text_in(part)) return text->get<std::string>();
+  const std::string_view kind = kind_of(part);
+  if (kind.empty()) return dump_json(string_at(part, "type").empty() ? part : readable_part_of(part));
+  if (kind == "image" && read_image) return read_image(part);
+  const Json& file = file_in(part);
   const std::string_view name = name_of(part, file);
-  if (std::optional<std::string> text =
-          kind->second == std::string_view("document") ? text_of_file(file, notify) : std::nullopt) {
+  if (std::optional<std::string> text = kind == "document" ? text_of_file(file, notify) : std::nullopt) {
     for (const std::string_view heading : {string_at(part, "context"), name}) {
       if (!heading.empty()) text->insert(0, fmt::format("{}\n", heading));
     }
     return *std::move(text);
   }
-  notify(fmt::format("a conversation's {} is replaced by a note, since the model reads only text",
-                     kind->second));
-  return fmt::format("[{}{}{} left out: this model reads only text]", kind->second, name.empty() ? "" : " ",
-                     name);
+  const char* readable = read_image ? "text and images" : "text";
+  notify(fmt::format("a conversation's {} is replaced by a note, since the model reads only {}", kind,
+                     readable));
+  return fmt::format("[{}{}{} left out: this model reads only {}]", kind, name.empty() ? "" : " ", name,
+                     readable);
 }
 
 }  // namespace
@@ -126,13 +128,34 @@ bool holds_data(const Json& content) {
   return std::any_of(content.begin(), content.end(), holds_data);
 }
 
-std::string text_of_content(const Json& content, const Notify& notify) {
+bool holds_image(const Json& content) {
+  return content.is_array() ? std::any_of(content.begin(), content.end(), holds_image)
+                            : kind_of(content) == "image";
+}
+
+std::optional<std::string> image_file_of(const Json& part) {
+  if (part.size() == 1) return std::nullopt;
+  const Json& file = file_in(part);
+  std::string_view data = string_at(file, "data");
+  for (const char* key : {"url", "image_url", "image"}) {
+    if (string_at(file, key).starts_with("data:")) data = string_at(file, key);
+  }
+  if (data.empty())
+    fail("it is a link or a file id, which Forerun does not fetch; send it as a data URL or base64");
+  std::optional<std::string> bytes = decode_base64(data);
+  if (!bytes) fail("its data is not valid base64; encode the file again");
+  return bytes;
+}
+
+std::string text_of_content(const Json& content, const Notify& notify, const ReadImage& read_image) {
   if (content.is_null()) return "";
-  if (!content.is_array()) return text_of_part(content, notify);
+  if (!content.is_array()) return text_of_part(content, notify, read_image);
   std::string joined;
   for (const Json& part : content) {
-    if (&part != &content.front()) joined += '\n';
-    joined += text_of_part(part, notify);
+    const std::string text = text_of_part(part, notify, read_image);
+    if (&part != &content.front() && !joined.ends_with(kImageMark) && !text.starts_with(kImageMark))
+      joined += '\n';
+    joined += text;
   }
   return joined;
 }

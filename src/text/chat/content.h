@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <string>
 
 #include "base/notices.h"
@@ -7,12 +9,21 @@
 
 namespace forerun {
 
+// Gives the text that stands for an image part: kImageMark, or a note.
+using ReadImage = std::function<std::string(const Json& part)>;
+
 // Flattens the content of a message or a tool result to text. It takes the forms of all the APIs: a string, a
-// part, or a list of parts, which are joined by newlines.
+// part, or a list of parts, whose texts are joined by newlines.
 //
 // No part is refused, since it would stay in an agent's history and fail every later turn. A text document is
-// inlined. An image or another file becomes a short note, and any other part is shown as its JSON.
-std::string text_of_content(const Json& content, const Notify& notify);
+// inlined. An image goes to `read_image`, if that is set. Any other file becomes a short note, and any other
+// part is shown as its JSON.
+std::string text_of_content(const Json& content, const Notify& notify, const ReadImage& read_image = {});
+
+bool holds_image(const Json& content);
+// The bytes of an image part's file, or nullopt for the bare {"type": "image"}. Throws if the part does not
+// hold its file. The errors read well after a prefix such as "image 2: ".
+std::optional<std::string> image_file_of(const Json& part);
 
 // Whether any part is not plain text, such as a document or a search result, which the sender did not write.
 bool holds_data(const Json& content);

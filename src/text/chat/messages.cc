@@ -9,6 +9,7 @@
 #include "io/fields.h"
 #include "io/request_json.h"
 #include "text/chat/content.h"
+#include "text/chat_template.h"
 #include "text/reply/call_form.h"
 
 namespace forerun {
@@ -83,9 +84,38 @@ void adopt_other_fields(Json& message) {
     message["content"] = Json(message["refusal"]);
 }
 
+// Whether no user or tool message follows.
+bool is_newest(const Json& messages, std::size_t index) {
+  return std::none_of(messages.begin() + static_cast<std::ptrdiff_t>(index) + 1, messages.end(),
+                      [](const Json& later) {
+                        return string_at(later, "role") == "user" || string_at(later, "role") == "tool";
+                      });
+}
+
+// A bad image is an error only in the newest user message. Elsewhere it would fail every later turn.
+ReadImage image_reader(const Json& messages, std::size_t index, const AddImage& add_image,
+                       const Notify& notify) {
+  return [&, index, number = 0](const Json& part) mutable {
+    const std::string_view role = string_at(messages[index], "role");
+    ++number;
+    try {
+      if (role != "user" && role != "tool") fail("only user messages and tool results may have images");
+      add_image(image_file_of(part));
+      return std::string(1, kImageMark);
+    } catch (const PromptTooLong&) {
+      throw;
+    } catch (const Error& error) {
+      if (role == "user" && is_newest(messages, index))
+        fail("image {} of the last user message: {}", number, error.what());
+      notify("a conversation's image is replaced by a note, since it cannot be read");
+      return fmt::format("[image left out: {}]", error.what());
+    }
+  };
+}
+
 }  // namespace
 
-void normalize_messages(Json& messages, const Notify& notify) {
+void normalize_messages(Json& messages, const Notify& notify, const AddImage& add_image) {
   if (!messages.is_array() || messages.empty())
     fail("messages is {}, but must be a list with at least one message", quote(messages));
   int values_left = kMaxRequestValues;
@@ -100,7 +130,10 @@ void normalize_messages(Json& messages, const Notify& notify) {
       fields.refuse("content", "a string or a list of parts");
     adopt_other_fields(message);
     if (holds_data(message["content"])) message[kHoldsData] = true;
-    if (!message["content"].is_string()) message["content"] = text_of_content(message["content"], notify);
+    if (!message["content"].is_string()) {
+      message["content"] = text_of_content(
+          message["content"], notify, add_image ? image_reader(messages, i, add_image, notify) : ReadImage());
+    }
     const Json* reasoning = fields.find("reasoning_content");
     if (reasoning == nullptr) reasoning = fields.find("reasoning");
     if (reasoning != nullptr) message["reasoning_content"] = text_of_content(*reasoning, notify);

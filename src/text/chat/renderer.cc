@@ -6,7 +6,6 @@
 
 #include "base/fail.h"
 #include "io/fields.h"
-#include "text/chat/messages.h"
 #include "text/reply/harmony.h"
 
 namespace forerun {
@@ -116,10 +115,11 @@ std::string ChatRenderer::render_with_repairs(Json& messages, const Json& variab
   }
 }
 
-PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notify& notify) const {
+PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notify& notify,
+                                const AddImage& add_image) const {
   const bool continues = chat.continue_final_message;
   Json messages = parse_json(chat.messages_json, "messages");
-  normalize_messages(messages, notify);
+  normalize_messages(messages, notify, add_image);
   Json variables = parse_json(chat.variables_json, "the template's variables");
   if (!variables.is_object())
     fail("the template's variables are {}, but must be an object", quote(variables));

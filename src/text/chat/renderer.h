@@ -5,6 +5,7 @@
 #include "base/notices.h"
 #include "forerun/request.h"
 #include "text/chat/control_tokens.h"
+#include "text/chat/messages.h"
 #include "text/chat/rearrange.h"
 #include "text/chat_template.h"
 #include "text/reply/rules.h"
@@ -19,7 +20,8 @@ class ChatRenderer {
   ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syntax> syntax, const Tokenizer& tokenizer);
 
   // Also fills in `rules`, which say how to parse the answer.
-  PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify) const;
+  PromptText render(const Chat& chat, ReplyRules& rules, const Notify& notify,
+                    const AddImage& add_image = {}) const;
 
  private:
   enum class ResultSupport { kAnywhere, kAfterCall, kRightAfterCall, kNone };

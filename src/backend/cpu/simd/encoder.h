@@ -41,6 +41,15 @@ struct EncoderRows : Simd<Isa> {
     }
   }
 
+  // GELU with the tanh approximation, written as a sigmoid.
+  static void tanh_gelu(const float* in, int size, void* activations) {
+    for (int i = 0; i < size; i += S::kLanes) {
+      const Floats x = S::floats(in + i);
+      S::store_activations(activations, i,
+                           x / (1.0F + S::exp(-x * (kGeluGate.linear + kGeluGate.cubic * x * x))));
+    }
+  }
+
  private:
   static constexpr float kErfTerms[] = {0.0002765672F, 0.0001520143F, 0.0092705272F,
                                         0.0422820123F, 0.0705230784F, 1};

@@ -36,6 +36,7 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .rms_norm = Reductions<Isa>::rms_norm,
           .layer_norm = EncoderRows<Isa>::layer_norm,
           .gelu = EncoderRows<Isa>::gelu,
+          .tanh_gelu = EncoderRows<Isa>::tanh_gelu,
           .summarize = Reductions<Isa>::summarize,
           .read = Ceiling<Isa>::read,
           .multiply = [](int steps) { return Ceiling<Isa>::multiply(steps); }};

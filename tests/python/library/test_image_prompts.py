@@ -1,0 +1,23 @@
+"""Images in LLM.chat and LLM.generate, in vLLM's shapes, with the command as the oracle."""
+
+import pytest
+from forerun import LLM, Error, SamplingParams
+from vision_models import file_of, picture, save_smolvlm, turn
+
+
+def test_chat_and_generate_read_images(forerun, tmp_path):
+    save_smolvlm(tmp_path)
+    image, settings = picture(1), {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    [expected] = forerun.answers(tmp_path, [{"messages": [turn(image, "Hi")]} | settings], "--device", "cpu")
+    llm, params = LLM(tmp_path, device="cpu"), SamplingParams(**settings)
+    parts = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": "Hi"}]
+    prompts = [
+        {"prompt": "user:<image>Hi<end>\nassistant:", "multi_modal_data": {"image": given}}
+        for given in (image, [file_of(image)])
+    ]
+    outputs = llm.chat([[turn(image, "Hi")], [{"role": "user", "content": parts}]], params)
+    outputs += llm.generate(prompts, params)
+    assert [list(output.outputs[0].token_ids) for output in outputs] == [expected["token_ids"]] * 4
+    for media, message in [({"audio": []}, "only images"), ({"image": "cat.png"}, "a Pillow image")]:
+        with pytest.raises(Error, match=message):
+            llm.generate({"prompt": "<image>", "multi_modal_data": media})
