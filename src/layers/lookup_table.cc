@@ -56,6 +56,7 @@ std::vector<std::uint8_t> pack_table_rows(const TableRows& layout, const MatrixS
     if (layout.kind == TableRows::Kind::kFp8) {
       source.bytes(first + i, 1, out + layout.scale_bytes, reinterpret_cast<float*>(out));
     } else {
+      FORERUN_CHECK(source.codes);
       source.codes->read(first + i, 1, buffer.rows());
       pack_table_codes(layout, buffer.rows(), source.cols, out);
     }

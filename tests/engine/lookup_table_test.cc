@@ -19,7 +19,8 @@ TEST(LookupTable, KeepsCodesInTheBytesOfTheirFile) {
     const CodeReader read = [&](int first, int count, CodeRows out) {
       for (int i = 0; i < count * kTableCols; ++i) {
         const std::uint32_t code = random_word(first, i) % (1U << format.bits);
-        const auto step = static_cast<float>(1 + first + i / format.span) / 8;
+        const int eighths = 1 + first + i / format.span;
+        const float step = static_cast<float>(eighths) / 8;
         out.codes[i] = format.table != nullptr ? (*format.table)[code] : code;
         out.steps[i / kLeastSpan] = step;
         out.lows[i / kLeastSpan] = format.zero < 0 ? 1 - step : step * static_cast<float>(-format.zero);

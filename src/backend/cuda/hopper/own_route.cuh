@@ -43,7 +43,8 @@ struct alignas(16) OwnRoute {
       if (experts[i] == expert) takers |= 1U << i / op.router.choices.width, is_taken |= i < own;
     }
     if (__any_sync(kWholeWarp, is_taken)) return {};
-    return {expert, __reduce_add_sync(kWholeWarp, before), __reduce_or_sync(kWholeWarp, takers)};
+    return {expert, static_cast<int>(__reduce_add_sync(kWholeWarp, before)),
+            __reduce_or_sync(kWholeWarp, takers)};
   }
 
  private:
