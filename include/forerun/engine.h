@@ -81,6 +81,8 @@ struct EngineOptions {
   std::string task = "auto";  // as the model's files say, or "generate", "embed", "rerank"
 
   bool language_model_only = false;  // leaves the vision tower out, so the model reads only text
+  std::optional<int>
+      image_max_tokens;  // about the most tokens of one picture; unset for the model's own limit
 };
 
 struct EngineInfo {

@@ -61,6 +61,7 @@ class LLM:
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
         language_model_only: bool = False,
+        image_max_tokens: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,

@@ -15,6 +15,7 @@ constexpr std::pair<std::string_view, std::string_view> kPythonArguments[] = {
     {"--draft-tokens", "draft_tokens"},
     {"--draft-window", "draft_window"},
     {"--gpu-memory-utilization", "gpu_memory_utilization"},
+    {"--image-max-tokens", "image_max_tokens"},
     {"--kv-cache-dtype", "kv_cache_dtype"},
     {"--kv-cache-tokens", "kv_cache_tokens"},
     {"--lora", "lora"},

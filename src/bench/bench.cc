@@ -6,6 +6,7 @@
 #include "bench/compare_drafters.h"
 #include "bench/round_costs.h"
 #include "bench/shapes.h"
+#include "bench/tower_speed.h"
 #include "bench/workloads.h"
 #include "io/gguf/file.h"
 #include "load/device_context.h"
@@ -126,10 +127,22 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
   return report;
 }
 
+BenchReport bench_tower(const BenchOptions& options) {
+  if (!options.random_weights || wants_ranks(options.engine.parallel))
+    fail("{} is a built-in shape for one rank, and has no weights; use --random-weights alone", kTowerShape);
+  const DeviceContext device = open_device(options.engine, {}, notifier_of(options.engine));
+  return {.model = kTowerShape,
+          .device = device.backend->traits().name,
+          .hardware = device.backend->traits().detail,
+          .random_weights = true,
+          .workloads = measure_tower(*device.backend, options)};
+}
+
 }  // namespace
 
 BenchReport run_bench(const BenchOptions& options) {
   check(options);
+  if (options.engine.model == kTowerShape) return bench_tower(options);
   const std::optional<DecoderSpec> shape = bare_shape(options);
   const bool drafts = !options.workloads && !wants_ranks(options.engine.parallel) &&
                       !wants_random_drafter(options) && loads_drafter(options.engine);

@@ -7,6 +7,7 @@
 
 #include "base/ascii.h"
 #include "bench/bench.h"
+#include "bench/tower_speed.h"
 #include "draft/block_model.h"
 #include "draft/eagle_model.h"
 #include "load/formats.h"
@@ -132,8 +133,8 @@ std::unique_ptr<DraftModel> make_random_drafter(const EngineOptions& options, co
 
 std::string built_in_shapes() {
   std::string names;
-  for (const Shape& shape : kShapes) names += (names.empty() ? "" : ", ") + std::string(shape.name);
-  return names;
+  for (const Shape& shape : kShapes) names += std::string(shape.name) + ", ";
+  return names + kTowerShape;
 }
 
 }  // namespace forerun

@@ -63,7 +63,7 @@ class AdaptedTensors final : public TensorsView {
  public:
   AdaptedTensors(std::unique_ptr<Tensors> base, const std::filesystem::path& folder, const Notify& notify,
                  int threads)
-      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify), threads_(threads) {
+      : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify, base_.get()), threads_(threads) {
     untie();
     for (const auto& [name, change] : adapter_.changes) {
       if (!has(name)) refuse_unknown_tensor(name);

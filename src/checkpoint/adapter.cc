@@ -78,12 +78,14 @@ void refuse_unsupported(const Fields& config, const std::string& folder) {
   }
 }
 
-// Whether the tensor belongs to a tower that Forerun does not run.
-bool is_outside_text_model(const std::string& name) {
-  constexpr std::array kParts{".vision_tower.", ".visual.",      ".multi_modal_projector.",
-                              ".embed_vision.", ".audio_tower.", ".embed_audio."};
-  return std::ranges::any_of(
-      kParts, [dotted = "." + name](const char* part) { return dotted.find(part) != std::string::npos; });
+// Whether the tensor belongs to an audio tower, or to a vision tower that `base` lacks.
+bool is_for_absent_tower(const std::string& name, const Tensors* base) {
+  for (const char* part : {".audio_tower.", ".embed_audio."}) {
+    if (("." + name).find(part) != std::string::npos) return true;
+  }
+  return base != nullptr && std::ranges::any_of(kTowerPrefixes, [&](const char* prefix) {
+           return canonical_name(name).starts_with(prefix) && !base->has_any(prefix);
+         });
 }
 
 std::filesystem::path weights_of_adapter(const std::filesystem::path& folder) {
@@ -102,7 +104,7 @@ void check_adapter_config(const std::filesystem::path& folder) {
   refuse_unsupported(Fields(json, (folder / kAdapterConfigFile).string() + ": "), folder.string());
 }
 
-Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
+Adapter::Adapter(const std::filesystem::path& path, const Notify& notify, const Tensors* base)
     : folder(path.string()), file(Checkpoint::of_file(weights_of_adapter(path))) {
   const Json json = read_json(path / kAdapterConfigFile);
   const Fields config(json, (path / kAdapterConfigFile).string() + ": ");
@@ -118,7 +120,7 @@ Adapter::Adapter(const std::filesystem::path& path, const Notify& notify)
     constexpr std::string_view kWrapper = "base_model.model.";
     constexpr std::size_t kLongestName = 500;  // std::regex recurses for each character
     const std::string name = stored_name.substr(stored_name.starts_with(kWrapper) ? kWrapper.size() : 0);
-    if (is_outside_text_model(name)) {
+    if (is_for_absent_tower(name, base)) {
       unused.push_back(name);
       continue;
     }

@@ -27,7 +27,8 @@ struct Adapter {
     float scale = 0;
   };
 
-  Adapter(const std::filesystem::path& path, const Notify& notify);
+  // With a `base`, it leaves out the changes to a vision tower that the base lacks.
+  Adapter(const std::filesystem::path& path, const Notify& notify, const Tensors* base = nullptr);
 
   std::string folder;
   Checkpoint file;

@@ -12,7 +12,13 @@ constexpr auto kPrefixes = std::to_array<std::pair<std::string_view, std::string
     {"language_model.", ""},
     {"model.language_model.", "model."},
     {"model.text_model.", "model."},  // SmolVLM
-    {"backbone.", "model."},          // Nemotron-H
+    {"visual.", "model.visual."},
+    {"vision_tower.", "model.vision_tower."},
+    {"model.vision_tower.vision_model.", "model.vision_tower."},  // Gemma 3
+    {"multi_modal_projector.", "model.multi_modal_projector."},
+    {"model.vision_embedder.", "model.embed_vision."},  // Gemma 4 unified
+    {"model.embed_vision.multimodal_embedder.", "model.embed_vision."},
+    {"backbone.", "model."},  // Nemotron-H
     {"model.embeddings.", "model.embed_tokens."},
     {"model.embedding.", "model.embed_tokens."},
     {"model.norm_f.", "model.norm."},

@@ -80,6 +80,8 @@ void add_cache_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--task", options.task, "generate, embed or rerank (default: as the model's files say)");
   command.add_flag("--language-model-only,--no-mmproj", options.language_model_only,
                    "Leave the vision tower out");
+  command.add_option("--image-max-tokens", options.image_max_tokens,
+                     "Scale pictures to about this many tokens at most");
   command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
   command.add_option("--kv-cache-tokens", options.kv_cache_tokens,

@@ -46,7 +46,8 @@ inline Batch part_of(const Batch& batch, const Sequences& sequences, int seqs, i
   return {.runs = batch.runs.first(seqs),
           .rows = batch.rows.first(rows),
           .near_cells = batch.near_cells,
-          .blocks = sequences.blocks};
+          .blocks = sequences.blocks,
+          .images = sequences.images};
 }
 
 // Proposes draft tokens. Nothing that a drafter does can change a request's output, only its speed. The ops

@@ -4,17 +4,24 @@
 
 #include "base/fail.h"
 #include "load/sizing.h"
+#include "load/vision_files.h"
 #include "runtime/tokenized_request.h"
 
 namespace forerun {
 namespace {
 
-// If the model reads images, adds its tower to `folder` and its image processor to `text`.
-ModelFolder with_images(ModelFolder folder, const EngineOptions& options, ModelText& text) {
-  if (options.language_model_only) return folder;
-  if (const auto vision = read_vision_spec(ModelFiles(folder.path), folder.spec.config.hidden)) {
-    text.read_images(*vision);
-    folder.spec.tower = std::make_shared<const TowerConfig>(vision->tower);
+// If the model reads images, adds its tower to `folder` and its image processor to `text`. A tower that
+// cannot run does not keep the model from reading text.
+ModelFolder with_images(ModelFolder folder, const EngineOptions& options, ModelText& text,
+                        const Notify& notify) {
+  if (options.language_model_only || !text.tokenizer()) return folder;
+  try {
+    if (const std::optional<VisionFiles> files = find_vision_files(options)) {
+      folder.spec.tower = std::make_shared<const TowerConfig>(
+          text.read_images(read_vision_spec(*files, folder.spec.config, options.image_max_tokens)));
+    }
+  } catch (const Error& error) {
+    notify(fmt::format("the model runs without images: {}", error.what()));
   }
   return folder;
 }
@@ -28,7 +35,7 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
       folder_(open_model_folder(options_.model)),
       text_(folder_.path, folder_.spec.config.vocabulary, notify_, options_.chat_template,
             options_.prompt_form),
-      loaded_(options_, *device_, with_images(folder_, options_, text_)) {
+      loaded_(options_, *device_, with_images(folder_, options_, text_, notify_)) {
   loaded_.load_drafter();
   const DraftModel* neural = loaded_.neural();
   max_depth_ = deepest_of(neural);
@@ -86,10 +93,10 @@ void Generator::require_same_on_all_ranks() const {
   require_same(
       device_->ranks->world(),
       fmt::format("the model {}, quantisation {}, the KV cache type {}, the drafter {}, a batch of {}, "
-                  "{} tokens, chunks of {}, {} blocks, {} nodes and {} vision tower",
+                  "{} tokens, chunks of {}, {} blocks, {} nodes and image tiles of {} tokens",
                   loaded_.fingerprint(), options_.quant, options_.kv_cache_dtype, info_.drafter,
                   limits_.max_batch, limits_.max_length, limits_.prefill_chunk, limits_.blocks,
-                  limits_.drafts.max_nodes, loaded_.model().tower() != nullptr ? "a" : "no"));
+                  limits_.drafts.max_nodes, limits_.images.tile_rows));
 }
 
 EngineLoad Generator::load() const {
@@ -103,6 +110,10 @@ EngineParts::Prepared Generator::prepare(const Request& request, const std::stop
   check_range("draft_tokens", request.draft_tokens, 0, kMaxNodes - 1);
   Preparation own = prepare_request(request, text_, folder_.spec.config.vocabulary, limits_.max_length, stop);
   suppress_tokens(own.tokenized, text_.suppressed_tokens());
+  if (own.tokenized.scores_prompt && limits_.images.is_bidirectional && !own.tokenized.images.tiles.empty())
+    fail(
+        "this model's image tokens see each other, so a prompt with images has no log-probabilities; leave "
+        "echo out");
   own.tokenized.cache_salt = request.cache_salt;
   own.tokenized.tree = request.tree.empty() ? tree_ : static_tree(request.tree, max_depth_);
   own.tokenized.max_nodes = request.draft_tokens.value_or(kMaxNodes - 1) + 1;

@@ -25,22 +25,20 @@ PictureSize Tiling::grid_of(PictureSize picture) const {
   return splits && grid.pixels() > 1 ? grid : PictureSize{};
 }
 
-std::vector<std::uint8_t> Tiling::cut(const Picture& picture) const {
+std::vector<Picture> Tiling::cut(const Picture& picture) const {
   const PictureSize grid = grid_of(picture.size);
   Picture resized = resize(picture, scaled(picture.size, longest_edge, 2), filter);
   if (grid.pixels() > 0) resized = resize(resized, {grid.height * tile, grid.width * tile}, filter);
-  std::vector<std::uint8_t> tiles;
+  std::vector<Picture> tiles(grid.pixels(), {{tile, tile}});
   const std::ptrdiff_t line = std::ptrdiff_t{3} * tile;
-  tiles.reserve((grid.pixels() + 1) * tile * line);
   for (int index = 0; index < grid.height * grid.width; ++index) {
     for (int y = 0; y < tile; ++y) {
       const auto start =
           resized.rgb.begin() + ((index / grid.width * tile + y) * grid.width + index % grid.width) * line;
-      tiles.insert(tiles.end(), start, start + line);
+      tiles[index].rgb.insert(tiles[index].rgb.end(), start, start + line);
     }
   }
-  const Picture overview = resize(resized, {tile, tile}, filter);
-  tiles.insert(tiles.end(), overview.rgb.begin(), overview.rgb.end());
+  tiles.push_back(resize(resized, {tile, tile}, filter));
   return tiles;
 }
 

@@ -14,8 +14,7 @@ struct Tiling {
   // The rows and columns of tiles, or 0 x 0 if the picture is not split. One more tile, the last, always
   // shows the whole picture.
   PictureSize grid_of(PictureSize picture) const;
-  // The RGB bytes of one tile after another.
-  std::vector<std::uint8_t> cut(const Picture& picture) const;
+  std::vector<Picture> cut(const Picture& picture) const;
 };
 
 }  // namespace forerun

@@ -40,7 +40,8 @@ Batch ContextParallel::split(const Batch& batch) const {
                   .near_cells = own_.near_cells,
                   .blocks = batch.blocks,
                   .is_split = true,
-                  .prefill_rows = batch.prefill_rows / group_->size()};
+                  .prefill_rows = batch.prefill_rows / group_->size(),
+                  .images = batch.images};
   backend_->enqueue(ZigzagRunsOp{zigzag, group_->rank(), batch.runs, own.runs});
   backend_->enqueue(ZigzagRowsOp{zigzag, group_->rank(), batch, own, all_rows(own), origins_});
   return own;

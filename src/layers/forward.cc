@@ -33,10 +33,14 @@ void Forward::begin_pass(Pass::Kind kind) const {
 void Forward::fill_rope_tables(DeviceSpan<Row> rows) const {
   for (std::size_t i = 0; i < stack.ropes_.size(); ++i) {
     const auto& [rope, frequencies] = stack.ropes_[i];
-    enqueue(RopeTableOp{rows, frequencies, rope.magnitude, workspace.rotations[i], rope.gain});
-    if (const ContextParallel* split = context())
-      enqueue(
-          RopeTableOp{split->all_rows(batch), frequencies, rope.magnitude, split->rotations[i], rope.gain});
+    RopeTableOp op{rows, frequencies, rope.magnitude, workspace.rotations[i], rope.gain};
+    if (rope.sections) op.sections = *rope.sections, op.images = batch.images, op.runs = batch.runs;
+    enqueue(op);
+    if (const ContextParallel* split = context()) {
+      op.rows = split->all_rows(batch);
+      op.rotations = split->rotations[i];
+      enqueue(op);
+    }
   }
 }
 

@@ -76,6 +76,10 @@ struct Forward {
   const Batch* visible = nullptr;
   // Nothing reads the layer's output, so attention may stop after storing its KV.
   bool only_fills_caches = false;
+  // Set if the batch has images whose rows see each other: the keys that each row then attends to, in the
+  // blocks of the full-attention layers and in those that expire.
+  const Batch* whole_images = nullptr;
+  const Batch* windowed_whole_images = nullptr;
 
   void enqueue(const Op& op) const { stack.enqueue(op); }
   Ranks* ranks() const { return stack.options().ranks; }

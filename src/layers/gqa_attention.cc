@@ -91,6 +91,7 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
       rope_(b.rope(c.rope)),
       owns_kv_(!c.shared_kv),
       has_output_gate_(c.has_output_gate),
+      sees_whole_images_(c.sees_whole_images),
       kv_(c.shared_kv ? *c.shared_kv : declare_kv(b, heads_, c.window)),
       qkv_(b, qkv_parts(c, query_heads_, kv_heads_), c.input_vectors * c.hidden, qkv_options(c)),
       output_(b, c.names.output, c.hidden, query_heads_ * heads_.head_dim, {.bias = c.output_bias}),
@@ -185,7 +186,9 @@ void GqaAttention::operator()(const Forward& f, const LinearInput& in, Output ou
         all_kv, rotary(context->rotations[rope_]), stored, {.rows = context->all_rows(f.batch)}});
   }
   if (f.only_fills_caches) return;
-  f.enqueue(AttentionOp{queries, cache(f), in_own_blocks(f.attended_batch()), buffers.space, attended});
+  const Batch* widened = kv_.expires ? f.windowed_whole_images : f.whole_images;
+  const Batch seen = sees_whole_images_ && widened != nullptr ? *widened : in_own_blocks(f.attended_batch());
+  f.enqueue(AttentionOp{queries, cache(f), seen, buffers.space, attended});
   if (has_output_gate_) f.enqueue(SigmoidGateOp{attended, projected, projected.cols - attended.cols, 1});
   output_(f, attended, out);
 }

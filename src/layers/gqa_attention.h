@@ -43,6 +43,7 @@ struct GqaConfig {
   float temperature_beta = 0;    // see ScaleQueriesOp
   int temperature_period = 1;
   GqaNames names;
+  bool sees_whole_images = false;  // Gemma: an image's rows attend to each other in both directions
 };
 
 // Grouped-query attention (GQA), of which multi-head and multi-query attention are special cases. Tensor
@@ -77,6 +78,7 @@ class GqaAttention final : public Attention {
   int rope_;
   bool owns_kv_;
   bool has_output_gate_;
+  bool sees_whole_images_;
   KvLocation kv_;
   Linear qkv_;
   Linear output_;

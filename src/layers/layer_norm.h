@@ -4,7 +4,6 @@
 
 namespace forerun {
 
-// A LayerNorm that works in place, since BERT norms the residual stream itself.
 class LayerNorm {
  public:
   LayerNorm(const Builder& b, const NormConfig& config) : normed_(b.activations("normed", config.size)) {
@@ -16,10 +15,17 @@ class LayerNorm {
   LayerNorm(const LayerNorm&) = delete;
   LayerNorm& operator=(const LayerNorm&) = delete;
 
-  // Norms `residual` in place, and returns it in the type that a matmul reads.
-  Matrix operator()(const Forward& f, Matrix residual) const {
+  // The result can go into a matmul. The next norm of the same size overwrites it.
+  Matrix operator()(const Forward& f, Matrix in) const {
+    const Matrix normed = f[normed_].first(in.rows);
+    f.enqueue(LayerNormOp{in, norm_, normed});
+    return normed;
+  }
+  void in_place(const Forward& f, Matrix values) const { f.enqueue(LayerNormOp{values, norm_, values}); }
+  // Norms `residual` in place, as BERT does, and returns it in the type that a matmul reads.
+  Matrix replace(const Forward& f, Matrix residual) const {
     const Matrix normed = f[normed_].first(residual.rows);
-    f.enqueue(LayerNormOp{residual, norm_});
+    in_place(f, residual);
     if (normed.type == residual.type) return residual;
     f.enqueue(CopyRowsOp{residual, normed});
     return normed;

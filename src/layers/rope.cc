@@ -109,6 +109,16 @@ Rope plain_rope(double base, int head_dim) {
   return rope;
 }
 
+RopeSections read_rope_sections(const Fields& config, RopeSections usual) {
+  const Fields rope = rope_fields(config, "full_attention");
+  const Json* listed = rope.find("mrope_section");
+  if (listed == nullptr) return usual;
+  const auto fits = [](const Json& entry) { return as_integer(entry) >= 0 && as_integer(entry) <= 1024; };
+  if (!listed->is_array() || listed->size() < 3 || !std::ranges::all_of(*listed, fits))
+    rope.refuse("mrope_section", "three numbers of frequencies");
+  return {(*listed)[1].get<int>(), (*listed)[2].get<int>()};
+}
+
 std::optional<double> partial_rotary_factor(const Fields& config, const std::string& layer_type) {
   const std::optional<double> own = rope_fields(config, layer_type).number("partial_rotary_factor");
   return own ? own : config.number("partial_rotary_factor");

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "io/fields.h"
+#include "state/image_grids.h"
 
 namespace forerun {
 
@@ -19,6 +20,8 @@ struct Rope {
   // LongRoPE: these replace `frequencies` if the served context is longer than `short_length`.
   std::vector<float> long_frequencies;
   int short_length = 0;
+
+  std::optional<RopeSections> sections;  // set for M-RoPE
 
   // Makes GQA multiply its scores by `scale`, in place of 1 / sqrt(head_dim).
   void scale_scores(double scale, int head_dim);
@@ -36,6 +39,9 @@ Fields rope_fields(const Fields& config, const std::string& layer_type);
 // With a `rotary_dim` (partial RoPE), the frequencies are those of a head that wide, followed by zeros.
 Rope read_rope(const Fields& config, const std::string& layer_type, int head_dim, int max_positions,
                int rotary_dim = 0);
+
+// Reads M-RoPE's mrope_section.
+RopeSections read_rope_sections(const Fields& config, RopeSections usual);
 
 // The config's partial_rotary_factor, if it has one.
 std::optional<double> partial_rotary_factor(const Fields& config,

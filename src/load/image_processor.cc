@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/option_error.h"
 #include "image/decode.h"
 
 namespace forerun {
@@ -12,8 +13,6 @@ namespace {
 
 constexpr std::size_t kCacheBytes = 512 << 20;
 constexpr int kMaxDamagedImages = 100;
-constexpr const char* kPlaceholder = "<image>";
-constexpr const char* kFence = "<fake_token_around_image>";
 
 ImageDigest digest_of(std::string_view salt, std::string_view file) {
   ImageDigest digest;
@@ -23,112 +22,172 @@ ImageDigest digest_of(std::string_view salt, std::string_view file) {
   return digest;
 }
 
+Token require_token(const Tokenizer& tokenizer, const std::string& spelling) {
+  const std::optional<Token> token = tokenizer.find(spelling);
+  if (!token || tokenizer.encode(spelling, false) != std::vector{*token})
+    fail("the tokenizer lacks the added token {}; check that it is this model's", spelling);
+  return *token;
+}
+
+// Gives the scheduler the tiles of one prompt's images.
+class TileSource {
+ public:
+  TileSource(const ImageProcessor& processor, std::vector<ImageFile> images)
+      : processor_(&processor), images_(std::make_shared<const std::vector<ImageFile>>(std::move(images))) {}
+
+  bool operator()(const TileKey& key, bool may_wait, std::vector<std::uint8_t>& pixels) {
+    if (!tiles_.valid() || digest_ != key.image) {
+      digest_ = key.image;
+      tiles_ =
+          processor_->tiles_of(*std::ranges::find(*images_, digest_, &ImageFile::digest), std::launch::async);
+    }
+    if (!may_wait && tiles_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+    const ImageProcessor::Tiles tiles = std::move(tiles_);
+    const std::vector<std::uint8_t>& rgb = tiles.get()[key.index].rgb;
+    pixels.insert(pixels.end(), rgb.begin(), rgb.end());
+    return true;
+  }
+
+ private:
+  const ImageProcessor* processor_;
+  std::shared_ptr<const std::vector<ImageFile>> images_;
+  // The image that the scheduler waits for. Holding it here keeps the cache from dropping it first.
+  ImageDigest digest_{};
+  ImageProcessor::Tiles tiles_;
+};
+
 }  // namespace
 
-ImageProcessor::ImageProcessor(VisionSpec spec, const Tokenizer& tokenizer)
-    : spec_(std::move(spec)), tokenizer_(tokenizer) {
-  if (tokenizer.find(kPlaceholder) != spec_.placeholder || !tokenizer.is_special(spec_.placeholder) ||
-      !tokenizer.find(kFence)) {
-    fail(
-        "images need the special tokens {}, with the id {}, and {}; check that the tokenizer is this "
-        "model's, or "
-        "use --language-model-only",
-        kPlaceholder, spec_.placeholder, kFence);
-  }
+ImageProcessor::ImageProcessor(VisionSpec spec, const Tokenizer& tokenizer, int vocabulary)
+    : spec_(std::move(spec)), tokenizer_(tokenizer), marker_(require_token(tokenizer, spec_.tokens.marker)) {
+  for (const std::string& spelling : spec_.tokens.others) require_token(tokenizer, spelling);
+  if (!spec_.tokens.line_break.empty()) line_break_ = require_token(tokenizer, spec_.tokens.line_break);
+  // The placeholder's embedding is replaced. So token 0 can serve where the weights lack it, as Gemma 3's
+  // may.
+  const Token placeholder = tokenizer.find(spec_.tokens.placeholder).value_or(0);
+  spec_.tower.input.placeholder = placeholder < vocabulary ? placeholder : 0;
 }
 
-std::vector<Token> ImageProcessor::tokens_of(PictureSize size) const {
-  std::string rows;
-  for (int i = 0; i < spec_.tower.rows(); ++i) rows += kPlaceholder;
-  const PictureSize grid = spec_.tiling.grid_of(size);
+void ImageProcessor::add_margins(PromptText& prompt) const {
+  const auto& [marker, placeholder, line_break, others, margin] = spec_.tokens;
+  if (margin.empty()) return;
   std::string text;
-  for (int row = 1; row <= grid.height; ++row) {
-    for (int col = 1; col <= grid.width; ++col)
-      text += fmt::format("{}<row_{}_col_{}>{}", kFence, row, col, rows);
-    text += row < grid.height ? "\n" : "\n\n";
+  std::size_t done = 0;
+  auto plain = prompt.plain_offsets.begin();
+  const auto copy_up_to = [&](std::size_t end) {
+    for (; plain != prompt.plain_offsets.end() && *plain < end; ++plain) *plain += text.size() - done;
+    text.append(prompt.text, done, end - done);
+    done = end;
+  };
+  for (std::size_t at = 0; (at = prompt.text.find(marker, at)) != std::string::npos; at += marker.size()) {
+    copy_up_to(at);
+    if (plain != prompt.plain_offsets.end() && *plain == at) continue;  // a user has typed it
+    text += margin;
+    copy_up_to(at + marker.size());
+    text += margin;
   }
-  return tokenizer_.encode(text + fmt::format("{0}<global-img>{1}{0}", kFence, rows), false);
+  copy_up_to(prompt.text.size());
+  prompt.text = std::move(text);
 }
 
-ImageProcessor::Tiles ImageProcessor::find(const ImageDigest& digest) const {
-  const auto found = std::ranges::find(cache_, digest, &decltype(cache_)::value_type::first);
-  if (found == cache_.end()) return nullptr;
-  cache_.splice(cache_.begin(), cache_, found);
-  return found->second;
+void ImageProcessor::expand(const ImageFile& image, std::vector<Token>& tokens,
+                            std::vector<PromptTile>& tiles) const {
+  const auto& [sizes, texts] = image.layout;
+  for (int index = 0; index < std::ssize(texts); ++index) {
+    std::ranges::copy(tokenizer_.encode(texts[index], false), std::back_inserter(tokens));
+    if (index == std::ssize(sizes)) return;
+    const int unit = spec_.tower.square_edge();
+    const PromptTile& tile = tiles.emplace_back(PromptTile{.position = static_cast<int>(tokens.size()),
+                                                           .lines = sizes[index].height / unit,
+                                                           .columns = sizes[index].width / unit,
+                                                           .has_line_breaks = line_break_ >= 0,
+                                                           .key = {image.digest, index}});
+    for (int position = tile.position; position < tile.end(); ++position)
+      tokens.push_back(tile.row_at(position) >= 0 ? spec_.tower.input.placeholder : line_break_);
+  }
 }
 
-void ImageProcessor::cache_tiles(const ImageDigest& digest, std::string_view file) const {
-  if (const std::scoped_lock lock(cache_mutex_); find(digest)) return;
+// Only one large picture is decoded at a time, since it takes up to 768 MiB.
+std::vector<Picture> ImageProcessor::decode(const ImageFile& image) const {
   std::unique_lock alone(large_picture_mutex_, std::defer_lock);
-  if (read_picture_size(file).pixels() > kPixelsOfAnyFile) alone.lock();
-  tiles_of(digest, file);
-}
-
-ImageProcessor::Tiles ImageProcessor::tiles_of(const ImageDigest& digest, std::string_view file) const {
-  std::unique_lock lock(cache_mutex_);
-  if (Tiles known = find(digest)) return known;
-  lock.unlock();
-  Tiles tiles = std::make_shared<const std::vector<std::uint8_t>>(spec_.tiling.cut(decode_picture(file)));
-  lock.lock();
-  if (find(digest)) return tiles;  // another thread has decoded it meanwhile
-  cache_.emplace_front(digest, tiles);
-  for (cached_bytes_ += tiles->size(); cached_bytes_ > kCacheBytes; cache_.pop_back())
-    cached_bytes_ -= cache_.back().second->size();
+  if (image.size.pixels() > kPixelsOfAnyFile) alone.lock();
+  const Picture picture = decode_picture(*image.bytes);
+  if (spec_.cut) return spec_.cut(picture);
+  std::vector<Picture> tiles;
+  tiles.push_back(resize(picture, image.layout.tiles[0], spec_.filter));
   return tiles;
 }
 
-void ImageCollector::add(std::string file) {
-  std::vector<Token> tokens = processor_.tokens_of(read_picture_size(file));
-  if (length_ + std::ssize(tokens) > max_length_) {
-    throw PromptTooLong(
-        fmt::format("the prompt is too long: {} of its images take {} tokens, and the context holds {}; send "
-                    "fewer images",
-                    images_.size() + 1, length_ + std::ssize(tokens), max_length_));
+ImageProcessor::Tiles ImageProcessor::tiles_of(const ImageFile& image, std::launch launch) const {
+  std::list<Cached> dropped;  // destroyed after the lock, since that may wait for a thread
+  const std::scoped_lock lock(cache_mutex_);
+  if (const auto found = std::ranges::find(cache_, image.digest, &Cached::digest); found != cache_.end()) {
+    cache_.splice(cache_.begin(), cache_, found);
+    return found->tiles;
   }
-  const ImageDigest digest = digest_of(salt_, file);
-  // Damaged files cost decoding but take no tokens, so they need their own limit.
-  if (++decoded_ - std::ssize(images_) > kMaxDamagedImages + 1)
-    throw PromptTooLong(fmt::format("the prompt has over {} damaged images; remove them", kMaxDamagedImages));
-  if (!only_counts_) processor_.cache_tiles(digest, file);
+  std::size_t bytes = 0;
+  for (const PictureSize tile : image.layout.tiles) bytes += 3 * tile.pixels();
+  // The task lets go of the file, since the cache keeps the task.
+  auto task = [this, own = image]() mutable { return decode(ImageFile(std::move(own))); };
+  cache_.push_front({image.digest, std::async(launch, std::move(task)), bytes});
+  auto end = std::next(cache_.begin());
+  for (; end != cache_.end() && (bytes += end->bytes) <= kCacheBytes;) ++end;
+  dropped.splice(dropped.end(), cache_, end, cache_.end());
+  return cache_.front().tiles;
+}
+
+void ImageProcessor::forget(const ImageDigest& digest) const {
+  const std::scoped_lock lock(cache_mutex_);
+  cache_.remove_if([&](const Cached& entry) { return entry.digest == digest; });
+}
+
+void ImageCollector::add(std::string file) {
+  ImageFile image{.size = read_picture_size(file)};
+  image.layout = processor_.spec().lay_out(image.size);
+  std::vector<Token> tokens;
+  std::vector<PromptTile> tiles;
+  processor_.expand(image, tokens, tiles);
+  if (length_ + std::ssize(tokens) > max_length_) {
+    throw OptionError<PromptTooLong>(option_text(
+        "the prompt is too long: {} of its images take {} tokens, and the context holds {}; send fewer "
+        "images, or lower --image-max-tokens",
+        images_.size() + 1, length_ + std::ssize(tokens), max_length_));
+  }
+  if (images_.size() == kMaxImages)
+    throw PromptTooLong(fmt::format("the prompt has over {} images; send fewer", kMaxImages));
+  if (!only_counts_) {
+    image.digest = digest_of(salt_, file);
+    image.bytes = std::make_shared<const std::string>(std::move(file));
+    try {
+      processor_.tiles_of(image, std::launch::deferred).get();
+    } catch (...) {
+      processor_.forget(image.digest);
+      // Damaged files cost decoding but take no tokens, so they need their own limit.
+      if (++damaged_ <= kMaxDamagedImages) throw;
+      throw PromptTooLong(
+          fmt::format("the prompt has over {} damaged images; remove them", kMaxDamagedImages));
+    }
+  }
   length_ += std::ssize(tokens);
-  images_.emplace_back(digest, std::move(tokens));
-  files_.emplace(digest, std::move(file));
+  images_.push_back(std::move(image));
 }
 
 PromptImages ImageCollector::expand(std::vector<Token>& tokens) && {
-  const VisionSpec& spec = processor_.spec();
-  if (const auto marks = std::ranges::count(tokens, spec.placeholder); marks != std::ssize(images_)) {
-    fail(
-        "the prompt has {} {} tokens for {} images; the prompt, or the chat template, must write one for "
-        "each",
-        marks, kPlaceholder, images_.size());
+  if (const auto marks = std::ranges::count(tokens, processor_.marker()); marks != std::ssize(images_)) {
+    fail("the prompt has {} {} tokens for {} images; the prompt or the chat template must write one for each",
+         marks, processor_.spec().tokens.marker, images_.size());
   }
   PromptImages result;
   std::vector<Token> expanded;
-  auto image = images_.begin();
-  for (const Token token : tokens) {
-    if (token != spec.placeholder) {
+  for (auto image = images_.begin(); const Token token : tokens) {
+    if (token == processor_.marker()) {
+      processor_.expand(*image++, expanded, result.tiles);
+    } else {
       expanded.push_back(token);
-      continue;
-    }
-    const auto& [digest, own] = *image++;
-    int seen = 0;
-    for (const Token part : own) {
-      const int rows = spec.tower.rows();
-      if (part == spec.placeholder && seen++ % rows == 0)
-        result.tiles.push_back({static_cast<int>(expanded.size()), rows, {digest, (seen - 1) / rows}});
-      expanded.push_back(part);
     }
   }
   tokens = std::move(expanded);
-  result.append_pixels = [&processor = processor_,
-                          files = std::make_shared<const decltype(files_)>(std::move(files_))](
-                             const TileKey& key, std::vector<std::uint8_t>& pixels) {
-    const std::size_t bytes = processor.spec().tower.tile_bytes();
-    const ImageProcessor::Tiles tiles = processor.tiles_of(key.image, files->at(key.image));
-    const auto tile = std::span(*tiles).subspan(key.index * bytes, bytes);
-    pixels.insert(pixels.end(), tile.begin(), tile.end());
-  };
+  result.append_pixels = TileSource(processor_, std::move(images_));
   return result;
 }
 

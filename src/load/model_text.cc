@@ -114,9 +114,7 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
                                     const Notify& notify, bool only_counts) const {
   const auto& prompt = request.prompt;
   if (!images_ && !request.images.empty())
-    fail(
-        "the request has images, but this model reads only text; docs/models.md lists those that read "
-        "images");
+    fail("the request has images, but this model reads only text; docs/images.md lists the vision models");
   std::optional<ImageCollector> collector;
   std::size_t taken = 0;  // of request.images
   AddImage add_image;
@@ -128,8 +126,9 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
       own.add(file ? *std::move(file) : request.images[taken++]);
     };
   }
-  const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens,
-                                   std::span<const std::size_t> plain_offsets) {
+  const auto tokenize_prompt = [&](PromptText own, bool add_special_tokens) {
+    if (images_) images_->add_margins(own);
+    const auto& [text, plain_offsets] = own;
     if (text.size() / kLongestToken > static_cast<std::size_t>(max_length)) {
       throw PromptTooLong(
           fmt::format("the prompt is too long: it has {} bytes, and the context holds {} tokens; shorten it",
@@ -142,13 +141,13 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
     if (!chat_template_)
       fail("the model has no chat template; use --raw, or `prompt` in place of `messages`");
     need_tokenizer();
-    const PromptText text = renderer_->render(*chat, rules, notify, add_image);
+    PromptText text = renderer_->render(*chat, rules, notify, add_image);
     if (taken < request.images.size())
       fail("the request has {} images, but its messages have {} image parts without data; give one for each",
            request.images.size(), taken);
-    tokens = tokenize_prompt(text.text, false, text.plain_offsets);  // the template writes BOS itself
+    tokens = tokenize_prompt(std::move(text), false);  // the template writes BOS itself
   } else if (const auto* text = std::get_if<std::string>(&prompt)) {
-    tokens = tokenize_prompt(*text, true, {});
+    tokens = tokenize_prompt({*text}, true);
   } else {
     tokens = std::get<std::vector<Token>>(prompt);
   }
@@ -160,6 +159,8 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
   } catch (const Error& error) {
     fail("image {}: {}", taken, error.what());
   }
+  // Token ids without images run as they are, since they may be a model's own output.
+  if (std::holds_alternative<std::vector<Token>>(prompt) && request.images.empty()) collector.reset();
   PromptImages images = collector ? std::move(*collector).expand(tokens) : PromptImages{};
   check_tokens(tokens, "the prompt");
   return {std::move(tokens), std::move(images)};

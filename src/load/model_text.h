@@ -25,8 +25,11 @@ class ModelText {
   ModelText(const ModelFiles& files, int vocabulary, const Notify& notify,
             const std::optional<std::string>& chat_template = {}, PromptForm form = PromptForm::kAny);
 
-  // Lets prompts have images. Call it before the object is shared.
-  void read_images(const VisionSpec& spec) { images_.emplace(spec, need_tokenizer()); }
+  // Lets prompts have images, and returns the tower with its placeholder token. Call it before the object is
+  // shared.
+  const TowerConfig& read_images(const VisionSpec& spec) {
+    return images_.emplace(spec, need_tokenizer(), vocabulary_).spec().tower;
+  }
 
   // Without a tokenizer, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }

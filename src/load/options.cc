@@ -43,6 +43,7 @@ void check_options(const EngineOptions& options) {
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);
   check_range("--max-batch", options.max_batch, 1, 1 << 20);
+  check_range("--image-max-tokens", options.image_max_tokens, 1, 1 << 16);
   check_range("--prefill-chunk", options.prefill_chunk, 1, kMaxPrefillChunk);
   check_range("--kv-cache-tokens", options.kv_cache_tokens, kBlockTokens, kMaxCacheTokens);
 }

@@ -118,6 +118,14 @@ int choose_chunk(const Model& model, const DraftModel* neural, Limits limits, in
   return limits.usual_chunk;
 }
 
+ImageLimits image_limits(const Model& model, int max_length) {
+  constexpr int kCachedRows = 16384;
+  if (model.tower() == nullptr) return {};
+  const TowerConfig& tower = model.tower()->config();
+  const int tile_rows = std::min(tower.max_rows, max_length);
+  return {tile_rows, std::max(tile_rows, kCachedRows), tower.input.is_bidirectional};
+}
+
 }  // namespace
 
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks) {
@@ -169,6 +177,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
                 .prefill_chunk = options.prefill_chunk.value_or(traits.prefill_chunk)};
   if (!options.prefill_chunk) limits.chunk_hints = cost_hints(model);
   check_max_model_len(options, model_length);
+  limits.images = image_limits(model, limits.max_length);
 
   const double free = memory_budget(model, neural, options, notify);
   if (!options.max_batch) limits.max_batch = min_over_ranks(model, choose_batch(model, limits, free));
@@ -194,11 +203,12 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   if (fitting < needed) {
     fail(
         "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
-        "beside the weights; {}, or lower {} or --max-batch",
+        "beside the weights; {}, or lower {} or --max-batch{}",
         asked, format_bytes(round_bytes(model, neural, widest, needed) - fixed), limits.max_batch,
         format_bytes(fixed), format_bytes(free),
         OptionText(options.memory_share ? "raise --gpu-memory-utilization" : "free some"),
-        OptionText(options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len"));
+        OptionText(options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len"),
+        OptionText(model.tower() != nullptr ? " or --image-max-tokens" : ""));
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
   limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));

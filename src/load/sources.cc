@@ -90,7 +90,6 @@ void Sources::check_before_download() {
   if (needs_.weights) {
     const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet, options_.chat_template,
                          options_.prompt_form);
-    if (!options_.language_model_only) read_vision_spec(std::filesystem::path(local.model), config.hidden);
     if (gguf::is_file(local.model)) open_stored_tensors(local.model, Role::kTarget, quiet);
   }
   // Fetching the headers takes two HTTP requests for each shard, so it is done only when a check needs them.

@@ -28,11 +28,11 @@ void Bert::operator()(const Forward& f, DeviceSpan<int> token_types, Matrix stat
   f.fill_rope_tables(f.batch.rows);
   words_(f, states);
   f.enqueue(AddPositionsOp{f.batch.rows, token_types, positions_, types_, states});
-  Matrix normed = embedding_norm_(f, states);
+  Matrix normed = embedding_norm_.replace(f, states);
   for (const Layer& layer : layers_) {
     layer.attention(f, normed, add_to(states));
-    layer.mlp(f, layer.attention_norm(f, states), add_to(states));
-    normed = layer.mlp_norm(f, states);
+    layer.mlp(f, layer.attention_norm.replace(f, states), add_to(states));
+    normed = layer.mlp_norm.replace(f, states);
   }
 }
 

@@ -56,7 +56,8 @@ DecoderSpec read_gemma3(const ConfigFields& given) {
   if (fields.find("final_logit_softcapping") != nullptr)
     c.logit_softcap = static_cast<float>(fields.positive("final_logit_softcapping"));
 
-  GqaConfig attention{.hidden = c.hidden, .heads = read_heads(fields, c), .qk_norm = c.norm};
+  GqaConfig attention{
+      .hidden = c.hidden, .heads = read_heads(fields, c), .qk_norm = c.norm, .sees_whole_images = true};
   read_attention_bias(fields, attention);
   std::vector<Gemma3Layer::Config> layers;
   for (const bool slides : read_layer_types(fields, c.num_layers, "sliding_attention",

@@ -225,6 +225,7 @@ Gemma4Config read_gemma4_config(const ConfigFields& given) {
   const std::vector<bool> slides = read_layer_types(fields, c.num_layers, "sliding_attention", 6);
   for (int i = 0; i < c.num_layers; ++i) {
     attention.window = slides[i] && i + 1 < c.num_layers ? fields.count("sliding_window") : 0;
+    attention.sees_whole_images = attention.window > 0;
     attention.keys_are_values = attention.window == 0 && fields.flag("attention_k_eq_v").value_or(false);
     c.layers.push_back(
         {.norm = c.norm, .attention = attention, .mlp = {c.hidden, c.intermediate, kGeluGate}, .moe = moe});

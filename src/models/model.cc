@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/fail.h"
+#include "checkpoint/tensor_names.h"
 #include "layers/moe.h"
 #include "models/layouts.h"
 
@@ -72,7 +73,7 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
   Builder(stack_).on_load([&](WeightLoader& loader) { load_embedding_and_head(loader, tell); });
   ignore_mtp_layers(info_, tensors);
   if (!spec_.tower) {
-    for (const char* prefix : {"model.vision_model.", "model.connector."}) tensors.ignore(prefix);
+    for (const char* prefix : kTowerPrefixes) tensors.ignore(prefix);
   }
   if (spec_.tower && !is_drafter())
     tower_ = std::make_unique<VisionTower>(backend, *spec_.tower, tensors, tell);
@@ -125,6 +126,7 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
       .residual = arena.matrix(DType::kF32, max_rows, info_.residual_width()),
       .logit_residual = arena.matrix(DType::kF32, max_logit_rows, info_.residual_width()),
       .logits = arena.matrix(DType::kF32, max_logit_rows, info_.vocabulary)};
+  if (tower_) memory.images.emplace(arena, tower_->config().input, max_rows);
   if (!splits_head()) return memory;
   const int parts = rank_layout().tp;
   memory.own_logits = arena.matrix(DType::kF32, max_logit_rows, head_slice(info_.vocabulary, 0, parts).count);
@@ -138,10 +140,12 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   // Ranks that hold the same weights must observe the same rows, or they would refit them differently.
   const bool splits = context && !is_drafter() && !stack_.is_observed() && ranks()->round().has_prefill &&
                       context->can_split(batch.rows.size);
-  const Forward f{stack_, memory.workspace, caches, splits ? context->split(batch) : batch};
+  Forward f{stack_, memory.workspace, caches, splits ? context->split(batch) : batch};
   const ContextParallel* split = f.context();
   const Matrix residual = (split != nullptr ? split->residual : memory.residual).first(f.batch.rows.size);
-  const auto save_hidden_states = [&](int layers) {
+  std::optional<ImageInput> image_input = images.runs.size > 0 ? memory.images : std::nullopt;
+  const auto after_layers = [&](int layers) {
+    if (image_input) image_input->place(f, layers, residual);
     for (int i = 0; i < std::ssize(aux.layers); ++i) {
       if (aux.layers[i] != layers) continue;
       const Matrix part =
@@ -157,12 +161,12 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
   f.begin_pass(is_drafter() ? Pass::Kind::kDraft : Pass::Kind::kTarget);
   f.fill_rope_tables(f.batch.rows);
   f.map_to_window_blocks();
+  if (image_input) image_input->find_rows(f, images);
   const Matrix embedded = output_connection_ ? memory.embedded.first(residual.rows) : residual;
   f.enqueue(EmbedOp{*embedding_, f.batch.rows, embedded});
   if (output_connection_) f.enqueue(FillStreamsOp{embedded, residual});
   if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
-  if (images.runs.size > 0) f.enqueue(PlaceImageRowsOp{images, f.batch.runs, f.batch.rows, residual});
-  save_hidden_states(0);
+  after_layers(0);
   // In prefill, the last layer skips what no logit row needs. Not so if a drafter reads all final hidden
   // states, nor with several ranks, whose expert exchange has a fixed number of rows.
   const bool keeps_few = 2 * batch.logit_rows.size < batch.rows.size && ranks() == nullptr &&
@@ -174,7 +178,7 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
     } else {
       layers_[i]->forward(f, residual);
     }
-    save_hidden_states(i + 1);
+    after_layers(i + 1);
   }
 
   if (batch.logit_rows.size == 0) return;

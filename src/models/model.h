@@ -3,8 +3,9 @@
 #include <optional>
 #include <vector>
 
+#include "layers/image_input.h"
 #include "models/decoder_spec.h"
-#include "models/vision_tower.h"
+#include "models/vision/tower.h"
 
 namespace forerun {
 
@@ -25,6 +26,7 @@ struct Activations {
   // Under tensor parallelism: this rank's part of the logits, and all ranks' parts.
   Matrix own_logits;
   Matrix gathered_logits;
+  std::optional<ImageInput> images;  // with a vision tower
 };
 
 // The target's hidden states that a drafter reads. Part i of `features` gets the residual stream after

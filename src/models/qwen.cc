@@ -1,5 +1,5 @@
 // Qwen2 and MiMo: Llama with QKV biases. Qwen3: Llama with an RMSNorm on each query and key head. Qwen3 MoE:
-// Qwen3 with experts in place of most MLPs.
+// Qwen3 with experts in place of most MLPs. Qwen3-VL: either of the two with M-RoPE.
 #include <nlohmann/json.hpp>
 
 #include "models/llama.h"
@@ -30,6 +30,46 @@ LlamaConfig read_dense_qwen(const ConfigFields& given) {
     c.add_layer(read_gqa(fields, c, slides ? window : 0));
   }
   return c;
+}
+
+// Qwen3-VL's published files stack each expert's matrix as [input, output].
+class TransposedExperts final : public TensorsView {
+ public:
+  using TensorsView::TensorsView;
+
+  MatrixSource matrix(const std::string& name, MatrixShape shape) override {
+    const MatrixShape transposed{shape.cols, shape.rows, shape.stacked};
+    if (shape.stacked == 0 || shape.rows == shape.cols || shape_of(name) != transposed.dims())
+      return stored_.matrix(name, shape);
+    return transpose_each(stored_.matrix(name, transposed), transposed.rows);
+  }
+};
+
+constexpr const char* kVlDefaults = R"({"max_position_embeddings": 128000, "rope_theta": 5e5})";
+constexpr RopeSections kVlSections{20, 20};
+
+DecoderSpec read_moe_layers(const ConfigFields& given, std::optional<RopeSections> sections) {
+  const ConfigFields fields =
+      given.with_defaults(R"({"max_position_embeddings": 32768, "num_local_experts": 128,
+      "num_experts_per_tok": 8, "moe_intermediate_size": 768})");
+  const DecoderConfig c = read_decoder_config(fields);
+  GqaConfig attention = read_gqa(fields, c, read_qwen_window(fields));
+  attention.qk_norm = c.norm;
+  attention.rope.sections = sections;
+  read_attention_bias(fields, attention);
+  MoeConfig moe{
+      read_routing(fields, fields.find("num_experts") != nullptr ? "num_experts" : "num_local_experts"),
+      {c.hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)}};
+  moe.routing.normalizes = fields.flag("norm_topk_prob").value_or(false);
+
+  const LlamaLayerConfig sparse{c.norm, attention, {c.hidden, c.intermediate}, moe};
+  std::vector layers(c.num_layers, sparse);
+  for (int i = 0; i < c.num_layers; ++i) {
+    if (is_dense_qwen_layer(fields, i)) layers[i].moe.reset();
+  }
+  DecoderSpec spec = decoder_of<LlamaLayer>(c, layers);
+  spec.make_mtp_layer = LlamaLayer::mtp_maker(sparse);
+  return spec;
 }
 
 }  // namespace
@@ -63,26 +103,20 @@ bool is_dense_qwen_layer(const Fields& fields, int layer) {
          std::ranges::count(dense, Json(layer)) > 0;
 }
 
-DecoderSpec read_qwen3_moe(const ConfigFields& given) {
-  const ConfigFields fields =
-      given.with_defaults(R"({"max_position_embeddings": 32768, "num_local_experts": 128,
-      "num_experts_per_tok": 8, "moe_intermediate_size": 768})");
-  const DecoderConfig c = read_decoder_config(fields);
-  GqaConfig attention = read_gqa(fields, c, read_qwen_window(fields));
-  attention.qk_norm = c.norm;
-  read_attention_bias(fields, attention);
-  MoeConfig moe{
-      read_routing(fields, fields.find("num_experts") != nullptr ? "num_experts" : "num_local_experts"),
-      {c.hidden, read_size(fields, "moe_intermediate_size", kMaxExpertWidth)}};
-  moe.routing.normalizes = fields.flag("norm_topk_prob").value_or(false);
+DecoderSpec read_qwen3_moe(const ConfigFields& given) { return read_moe_layers(given, std::nullopt); }
 
-  const LlamaLayerConfig sparse{c.norm, attention, {c.hidden, c.intermediate}, moe};
-  std::vector layers(c.num_layers, sparse);
-  for (int i = 0; i < c.num_layers; ++i) {
-    if (is_dense_qwen_layer(fields, i)) layers[i].moe.reset();
-  }
-  DecoderSpec spec = decoder_of<LlamaLayer>(c, layers);
-  spec.make_mtp_layer = LlamaLayer::mtp_maker(sparse);
+DecoderSpec read_qwen3_vl(const ConfigFields& given) {
+  LlamaConfig c = read_qwen3_config(given.with_defaults(kVlDefaults));
+  for (LlamaLayerConfig& layer : c.layers)
+    layer.attention.rope.sections = read_rope_sections(given, kVlSections);
+  return decoder_of<LlamaLayer>(c, c.layers);
+}
+
+DecoderSpec read_qwen3_vl_moe(const ConfigFields& given) {
+  DecoderSpec spec =
+      read_moe_layers(given.with_defaults(kVlDefaults).with_defaults(R"({"norm_topk_prob": true})"),
+                      read_rope_sections(given, kVlSections));
+  spec.view_tensors = [](Tensors& stored) { return std::make_unique<TransposedExperts>(stored); };
   return spec;
 }
 

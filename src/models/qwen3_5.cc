@@ -18,6 +18,7 @@ DecoderSpec read_qwen35_layers(const ConfigFields& given, Qwen35Kind kind) {
   const ConfigFields fields = given.with_defaults(R"({"max_position_embeddings": 32768, "head_dim": 256})");
   const DecoderConfig c = read_qwen35_decoder(fields);
   LlamaLayerConfig full{c.norm, read_gated_attention(fields, c, 0.25), {c.hidden, c.intermediate}};
+  if (kind != Qwen35Kind::kNext) full.attention.rope.sections = read_rope_sections(fields, {11, 10});
   if (kind != Qwen35Kind::kDense) {
     MoeConfig& moe = full.moe.emplace(read_qwen35_moe(fields, c.hidden));
     if (kind == Qwen35Kind::kMoe) moe.routing.normalizes = true;

@@ -17,6 +17,7 @@
 #include "ops/layer/encoder.h"
 #include "ops/layer/gating.h"
 #include "ops/layer/group_norm.h"
+#include "ops/layer/image_rows.h"
 #include "ops/layer/indexer.h"
 #include "ops/layer/mla.h"
 #include "ops/layer/moe.h"
@@ -25,6 +26,7 @@
 #include "ops/layer/short_conv.h"
 #include "ops/layer/sparse_gqa.h"
 #include "ops/layer/streams.h"
+#include "ops/layer/vision.h"
 #include "ops/layer/window_mla.h"
 #include "ops/speculate/accept.h"
 #include "ops/speculate/accepted_rows.h"
@@ -63,7 +65,10 @@ using Op = std::variant<
     RouterTopKOp, SortByExpertOp, MoePermuteOp, MoeCombineOp, ScaleRoutingWeightsOp,
     FillStreamsOp, StackStreamsOp, MeanStreamsOp, InjectBranchOp, ReadStreamsOp, WriteStreamsOp,
     // Portable ops of encoders and pooling.
-    LayOutPromptsOp, AddPositionsOp, LayerNormOp, PlaceImageRowsOp, PoolOp,
+    LayOutPromptsOp, AddPositionsOp, LayerNormOp, PoolOp,
+    // Portable ops of vision towers, and of their rows in a prompt.
+    LayOutPatchesOp, CutPatchesOp, AddSquarePositionsOp, AddAxisPositionsOp, JoinPatchesOp, AveragePatchesOp, ClampOp,
+    MultiplyOp, FindImageRowsOp, SeeWholeImagesOp, PlaceImageRowsOp,
     // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
     // Portable ops of a round.

@@ -47,6 +47,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   for (const auto& [key, target] : {std::pair{"lookup", &options.with_lookup},
                                     {"enable_prefix_caching", &options.prefix_cache},
                                     {"language_model_only", &options.language_model_only},
+                                    {"image_max_tokens", &options.image_max_tokens},
                                     {"enable_expert_parallel", &options.parallel.spreads_experts}}) {
     *target = fields.flag(key).value_or(*target);
   }

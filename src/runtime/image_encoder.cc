@@ -1,46 +1,42 @@
 #include "runtime/image_encoder.h"
 
-#include <algorithm>
-
 namespace forerun {
-namespace {
 
-constexpr int kKeptRows = 16384;
-
-}  // namespace
-
-ImageEncoder::Memory::Memory(Arena& arena, const VisionTower& tower, int prefill_chunk)
-    : tower(arena, tower),
-      kept(arena.matrix(DType::kF32, round_up(kKeptRows, tower.config().rows()), tower.config().text_hidden)),
-      round{arena.span<ImageRun>(prefill_chunk), arena.matrix(DType::kF32, prefill_chunk, kept.cols)} {}
-
-ImageEncoder::ImageEncoder(const VisionTower& tower, const Memory& memory)
-    : tower_(tower), memory_(memory), kept_(memory.kept.rows / tower.config().rows()) {}
-
-Matrix ImageEncoder::rows_of(const TileKey& key, std::span<const std::uint8_t> pixels) {
-  const auto found = std::ranges::find(kept_, std::optional(key), &Kept::key);
-  const auto entry = found != kept_.end() ? found : std::ranges::min_element(kept_, {}, &Kept::last_use);
-  const int count = tower_.config().rows();
-  const Matrix rows = memory_.kept.from(static_cast<int>(entry - kept_.begin()) * count).first(count);
-  if (found == kept_.end()) tower_.encode(pixels, memory_.tower, rows);
-  *entry = {key, ++uses_};
-  return rows;
+ImageEncoder::ImageEncoder(Arena& arena, const VisionTower& tower, const Limits& limits)
+    : tower_(tower),
+      memory_(arena, tower, limits.images.tile_rows),
+      rows_{arena.span<ImageRun>(limits.max_prefill_rows()), arena.span<int>(limits.max_prefill_rows()),
+            arena.matrix(tower.backend().traits().activations, limits.images.cached_rows,
+                         tower.config().feature_width())} {
+  if (tower.config().input.has_grids)
+    grids_ = {arena.span<int>(limits.max_batch), arena.table<ImageGrid>(limits.max_batch, kMaxImages)};
 }
 
-ImageRows ImageEncoder::encode(const StepPlan& plan) {
-  const std::size_t bytes = tower_.config().tile_bytes();
-  const ImageRows& round = memory_.round;
-  std::vector<ImageRun> runs;
-  int filled = 0;
-  for (const PlannedTile& tile : plan.tiles) {
-    const Matrix rows = rows_of(tile.key, std::span(plan.tile_pixels).subspan(runs.size() * bytes, bytes));
-    tower_.backend().enqueue(CopyRowsOp{rows.from(tile.first_row).first(tile.count),
-                                        round.features.from(filled).first(tile.count)});
-    runs.push_back({tile.slot, tile.position, tile.count, filled});
-    filled += tile.count;
+void ImageEncoder::admit(int slot, std::span<const PromptTile> tiles) const {
+  if (grids_.counts.size == 0) return;
+  std::vector<ImageGrid> grids;
+  for (const PromptTile& tile : tiles) {
+    const int lag = grids.empty() ? 0 : grids.back().end_index() - grids.back().end_position();
+    grids.push_back({tile.position, tile.position - lag, tile.lines, tile.columns});
   }
-  upload(tower_.backend(), round.runs, runs);
-  return {round.runs.first(static_cast<int>(runs.size())), round.features};
+  const auto count = static_cast<int>(grids.size());
+  tower_.backend().upload(grids_.counts.data + slot, &count, sizeof count);
+  upload(tower_.backend(), grids_.grids[slot], grids);
+}
+
+ImageRows ImageEncoder::encode(const ImagePlan& plan) const {
+  std::span pixels(plan.pixels);
+  std::span targets(plan.targets);
+  const int unit = tower_.config().square_edge();
+  for (const PromptTile& tile : plan.tiles) {
+    const PictureSize size{tile.lines * unit, tile.columns * unit};
+    tower_.encode(size, pixels.first(3 * size.pixels()), targets.first(tile.rows()), rows_.features, memory_);
+    pixels = pixels.subspan(3 * size.pixels());
+    targets = targets.subspan(tile.rows());
+  }
+  upload(tower_.backend(), rows_.runs, plan.runs);
+  upload(tower_.backend(), rows_.sources, plan.sources);
+  return {rows_.runs.first(static_cast<int>(plan.runs.size())), rows_.sources, rows_.features};
 }
 
 }  // namespace forerun

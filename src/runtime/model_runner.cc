@@ -16,7 +16,7 @@ RoundSizes sizes_of(const Limits& limits) {
   const int tree_rows = bucket(limits.max_tree_rows());
   return {.slots = limits.max_batch,
           .seqs = bucket(limits.max_batch),
-          .rows = tree_rows + limits.prefill_chunk,
+          .rows = tree_rows + limits.max_prefill_rows(),
           .logit_rows = tree_rows + limits.prefill_logit_rows(),
           .max_length = limits.max_length,
           .blocks = limits.blocks};
@@ -56,7 +56,9 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   masks = arena.table<std::uint32_t>(logit_rows, ceil_div(model.info().vocabulary, 32));
   outcomes = arena.span<Outcome>(max_seqs);
   scores = arena.span<Score>(logit_rows);
-  if (model.tower() != nullptr) images.emplace(arena, *model.tower(), limits.prefill_chunk);
+  if (model.tower() == nullptr) return;
+  batch.images = sequences.images = images.emplace(arena, *model.tower(), limits).grids();
+  sequences.placeholder = model.tower()->config().input.placeholder;
 }
 
 ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
@@ -71,7 +73,6 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
       runs_to_mask_(backend_.allocate_download_target(sizeof(SequenceRows) * limits.max_batch)),
       trees_to_mask_(backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch)),
       layout_arrived_(backend_.make_fence()) {
-  if (memory_.images) image_encoder_.emplace(*model.tower(), *memory_.images);
   for (HostBuffers& buffers : host_buffers_) {
     buffers = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
                backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
@@ -138,8 +139,9 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
                download(trees_to_mask_, memory_.trees, seqs)};
     layout_arrived_->record();
   }
-  const ImageRows images = image_encoder_ && !plan.tiles.empty() ? image_encoder_->encode(plan) : ImageRows{};
-  time_.is_typical = plan.tiles.empty();  // the cost models know nothing of the tower
+  const ImageRows images =
+      memory_.images && !plan.images.runs.empty() ? memory_.images->encode(plan.images) : ImageRows{};
+  time_.is_typical = plan.images.tiles.empty();  // the cost models know nothing of the tower
   replay({kForward, shape_.seqs, shape_.rows, forced_exchange, memory_.batch.is_small ? 1 : 0},
          [&] { forward(images); });
 }
@@ -236,6 +238,7 @@ void ModelRunner::admit(const Admission& admission) {
   upload(backend_, sequences.biases[slot], request->biases);
   upload(backend_, sequences.stop_tokens[slot], request->stop_tokens);
   upload(backend_, sequences.predictions[slot], request->prediction);
+  if (memory_.images) memory_.images->admit(slot, request->images.tiles);
   if (drafter_ != nullptr) drafter_->admit(slot, request->tokens, request->sampling, request->tree);
 
   const RecurrentCache& recurrent = memory_.caches.recurrent;

@@ -35,7 +35,7 @@ struct RoundMemory {
   DeviceTable<std::uint32_t> masks;
   DeviceSpan<Outcome> outcomes;
   DeviceSpan<Score> scores;
-  std::optional<ImageEncoder::Memory> images;
+  std::optional<ImageEncoder> images;
 };
 
 // A round's results on the host. The spans are valid until the next finish().
@@ -127,7 +127,6 @@ class ModelRunner {
   int max_tree_rows_;
   Arena arena_;
   RoundMemory memory_;
-  std::optional<ImageEncoder> image_encoder_;
   std::map<GraphKey, Graph> graphs_;
   std::array<HostBuffers, kMaxInFlight> host_buffers_;
   Memory runs_to_mask_;

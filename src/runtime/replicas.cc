@@ -12,13 +12,13 @@ namespace {
 void pass_plan(auto& wire, auto& plan) {
   wire(plan.saves, plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids,
        plan.max_rows, plan.max_logit_rows, plan.has_prefill, plan.has_short_contexts, plan.has_masks,
-       plan.has_scores, plan.trees, plan.draft_rows, plan.control, plan.row_prices, plan.lag, plan.tiles,
-       plan.tile_pixels);
+       plan.has_scores, plan.trees, plan.draft_rows, plan.control, plan.row_prices, plan.lag,
+       plan.images.tiles, plan.images.pixels, plan.images.targets, plan.images.runs, plan.images.sources);
 }
 
 void pass_request(auto& wire, auto& request) {
   wire(request.tokens, request.prompt_length, request.max_length, request.sampling, request.biases,
-       request.tree, request.stop_tokens, request.prediction);
+       request.tree, request.stop_tokens, request.prediction, request.images.tiles);
 }
 
 }  // namespace

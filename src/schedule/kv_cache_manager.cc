@@ -11,8 +11,7 @@ KvCacheManager::Key KvCacheManager::next_key(const BlockChain& chain, std::span<
   key.tokens.fill(-1);
   const int first = kBlockTokens * chain.known;
   std::ranges::copy(tokens.subspan(first, count + 1), key.tokens.begin());
-  key.tiles.assign(std::ranges::upper_bound(chain.tiles, first, {}, &PromptTile::end),
-                   std::ranges::upper_bound(chain.tiles, first + count, {}, &PromptTile::position));
+  std::ranges::copy(tiles_between(chain.tiles, first, first + count + 1), std::back_inserter(key.tiles));
   return key;
 }
 

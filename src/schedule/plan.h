@@ -47,6 +47,13 @@ struct DraftBudget {
   std::optional<CostHints> hints;
 };
 
+// All 0 for a model that reads only text.
+struct ImageLimits {
+  int tile_rows = 0;              // of the largest tile
+  int cached_rows = 0;            // see TileCache
+  bool is_bidirectional = false;  // a prefill chunk must not end inside a tile
+};
+
 struct Limits {
   int max_batch = 0;
   int max_length = 0;
@@ -58,7 +65,10 @@ struct Limits {
   int suppressed_tokens = 0;             // each takes one more logit bias in every request
   std::optional<CostHints> chunk_hints;  // with hints, prefill chunks shrink so that streams keep flowing
   int usual_chunk = prefill_chunk;       // with hints, the sizer goes above this only while rounds stay short
+  ImageLimits images;
 
+  // A chunk may run over, to the end of a tile.
+  int max_prefill_rows() const { return prefill_chunk + (images.is_bidirectional ? images.tile_rows : 0); }
   int max_tree_rows() const {
     return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
   }
@@ -76,7 +86,7 @@ struct Limits {
     if (window == 0) return 0;
     constexpr int kSpareTokens = 4096;
     const std::int64_t per_slot = ceil_div(window + 2 * tree_cells(), kBlockTokens) + 3;
-    const int shared = ceil_div(2 * prefill_chunk + kSpareTokens, kBlockTokens);
+    const int shared = ceil_div(2 * max_prefill_rows() + kSpareTokens, kBlockTokens);
     return static_cast<int>(lesser<std::int64_t>(max_batch * per_slot + shared, blocks));
   }
 };
@@ -155,14 +165,24 @@ struct Sizing {
   bool is_probe = false;  // the round retries a neural drafter that has not been paying off
 };
 
+// A round's work on images.
+struct ImagePlan {
+  // The tiles that the tower reads first, with the pixels and the TileCache rows of one after another.
+  std::vector<PromptTile> tiles;
+  std::vector<std::uint8_t> pixels;
+  std::vector<int> targets;
+  // As in ImageRows.
+  std::vector<ImageRun> runs;
+  std::vector<int> sources;
+};
+
 struct StepPlan {
   std::vector<StateSave> saves;  // these run first, since an admission may take the slot or the snapshot
   std::vector<Admission> admissions;
   std::vector<BlockGrant> grants;
   std::vector<BlockGrant> window_grants;
   std::vector<SequencePlan> seqs;
-  std::vector<PlannedTile> tiles;
-  std::vector<std::uint8_t> tile_pixels;    // of all `tiles`, in order
+  ImagePlan images;
   std::vector<std::int64_t> admission_ids;  // for each sequence; a preempted request gets a new one
   int max_rows = 0;
   int max_logit_rows = 0;

@@ -7,6 +7,7 @@
 #include "schedule/chunk_sizer.h"
 #include "schedule/controller.h"
 #include "schedule/kv_cache_manager.h"
+#include "schedule/tile_cache.h"
 
 namespace forerun {
 
@@ -87,6 +88,9 @@ class Scheduler {
   void plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan, bool may_admit);
   void fit_chunk(const Entry& entry, ChunkRoom& room) const;
   bool add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan);
+  int add_images(Entry& entry, int rows, ChunkRoom& room, ImagePlan& plan);
+  const std::vector<int>* add_tile(Entry& entry, const PromptTile& tile, const ChunkRoom& room,
+                                   ImagePlan& plan);
   BlockChain match_prefix(const Entry& entry);
   int uncached(Entry& entry);
   bool awaits_shared_prefill(const Entry& newcomer, int cached) const;
@@ -99,6 +103,7 @@ class Scheduler {
   int max_nodes_ = limits_.drafts.max_nodes;
   std::vector<int> free_slots_;  // taken from the back
   KvCacheManager blocks_;
+  TileCache tiles_{limits_.images.cached_rows};
   std::optional<ChunkSizer> chunks_;
   int last_chunk_ = limits_.prefill_chunk;  // the last plan's limit on prefill rows
   std::vector<StateSave> saves_;            // for the next plan that has sequences

@@ -14,11 +14,6 @@ bool awaits_chunk(const auto& entry, const StepPlan& plan) {
   return entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
 }
 
-std::span<const PromptTile> tiles_up_to(const TokenizedRequest& request, int position) {
-  const std::vector<PromptTile>& tiles = request.images.tiles;
-  return {tiles.begin(), std::ranges::upper_bound(tiles, position, {}, &PromptTile::position)};
-}
-
 }  // namespace
 
 struct Scheduler::ChunkRoom {
@@ -27,7 +22,8 @@ struct Scheduler::ChunkRoom {
   int logit_rows;
   int used = 0;
   int used_logit_rows = 0;
-  int divisor = 1;  // 2 while half of the chunk is kept for the oldest prompt
+  int divisor = 1;                // 2 while half of the chunk is kept for the oldest prompt
+  std::vector<PromptTile> tiles;  // that the round's chunks read
 
   int left() const { return rows / divisor - used; }
   int logit_rows_left() const { return logit_rows / divisor - used_logit_rows; }
@@ -43,7 +39,7 @@ void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
   }
   for (std::size_t i = 0; room.is_open() && (i < running_.size() || (may_admit && admit_next(plan))); ++i) {
     // More prompts would only hold KV blocks while they wait for the tower.
-    if (awaits_chunk(running_[i], plan) && !add_chunk(running_[i], room, plan) && !plan.tiles.empty())
+    if (awaits_chunk(running_[i], plan) && !add_chunk(running_[i], room, plan) && !room.tiles.empty())
       may_admit = false;
   }
   last_chunk_ = room.rows;
@@ -81,23 +77,8 @@ bool Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
   fit_chunk(entry, room);
   int rows =
       std::min({entry.prefill_left, room.left(), entry.scores() ? room.logit_rows_left() : room.left()});
-  const PromptImages& images = entry.request.images;
-  const int first = entry.planned();
-  auto tile = std::ranges::upper_bound(images.tiles, first, {}, &PromptTile::end);
-  // A tile takes about as long as a whole chunk of text. So while others decode, a prompt gets at most one,
-  // and only if the round has none yet or the prompt is the oldest.
-  if (chunks_ && room.decoding.rows > 0 && tile != images.tiles.end()) {
-    const bool gets_tile =
-        plan.tiles.empty() || &entry == &*std::ranges::find_if(running_, &Entry::prefill_left);
-    rows = std::min(rows, (gets_tile ? tile->end() : tile->position) - first);
-  }
+  if (rows > 0) rows = add_images(entry, rows, room, plan.images);
   if (rows <= 0) return false;
-  for (; tile != images.tiles.end() && tile->position < first + rows; ++tile) {
-    const int start = std::max(tile->position, first);
-    plan.tiles.push_back(
-        {entry.slot, start, std::min(tile->end(), first + rows) - start, start - tile->position, tile->key});
-    images.append_pixels(tile->key, plan.tile_pixels);
-  }
   add_sequence(entry, {.slot = entry.slot, .prefill_rows = rows, .scores = entry.scores()}, plan);
   plan.max_rows += rows;
   plan.work = plan.work.with_chunk(rows, entry.planned());
@@ -109,6 +90,59 @@ bool Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
   room.used_logit_rows += logit_rows;
   if (entry.prefill_left == 0) entry.least_in_flight = entry.most_in_flight = 1;
   return true;
+}
+
+// Plans the images in the prompt's next `rows` tokens, and returns the rows of its chunk. The chunk ends
+// before a tile that has to wait, and runs on to the end of a bidirectional one.
+int Scheduler::add_images(Entry& entry, int rows, ChunkRoom& room, ImagePlan& plan) {
+  const int first = entry.planned();
+  int end = first + rows;
+  // A tile takes at least as long as a whole chunk of text. So while others decode, the tower reads at most
+  // one for a prompt, and only if the round has none yet or the prompt is the oldest.
+  const bool is_paced = chunks_ && room.decoding.rows > 0;
+  const bool is_oldest = &entry == &*std::ranges::find_if(running_, &Entry::prefill_left);
+  bool may_encode = !is_paced || is_oldest || plan.tiles.empty();
+  for (const PromptTile& tile : tiles_between(entry.request.images.tiles, first, end)) {
+    const int start = std::max(tile.position, first);
+    const std::vector<int>* cached = tiles_.find(tile.key);
+    if (cached == nullptr && may_encode) {
+      cached = add_tile(entry, tile, room, plan);
+      may_encode = !is_paced;
+    }
+    if (cached == nullptr) return start - first;
+    if (limits_.images.is_bidirectional) end = std::max(end, tile.end());
+    const int stop = std::min(tile.end(), end);
+    room.tiles.push_back(tile);
+    plan.runs.push_back({entry.slot, start, stop - start, static_cast<int>(plan.sources.size())});
+    for (int position = start; position < stop; ++position) {
+      const int row = tile.row_at(position);
+      plan.sources.push_back(row >= 0 ? (*cached)[row] : -1);
+    }
+  }
+  return end - first;
+}
+
+// Has the tower read a tile, and returns its rows in the cache. Returns null if it must wait for room or for
+// its pixels. The round's tiles and those that prompts are in the middle of stay cached. Room is also kept
+// for the oldest prompt's next tile, so that smaller ones cannot starve it.
+const std::vector<int>* Scheduler::add_tile(Entry& entry, const PromptTile& tile, const ChunkRoom& room,
+                                            ImagePlan& plan) {
+  const Entry* oldest = &*std::ranges::find_if(running_, &Entry::prefill_left);
+  std::vector<PromptTile> needed = room.tiles;
+  needed.push_back(tile);
+  for (const Entry& other : running_) {
+    const auto ahead = tiles_between(other.request.images.tiles, other.planned(), other.length());
+    if (other.prefill_left == 0 || ahead.empty()) continue;
+    if (&other == oldest || (ahead[0].position < other.planned() && tiles_.find(ahead[0].key) != nullptr))
+      needed.push_back(ahead[0]);
+  }
+  if (!tiles_.holds(needed) ||
+      !entry.request.images.append_pixels(tile.key, room.decoding.rows == 0, plan.pixels))
+    return nullptr;
+  const std::vector<int>& rows = tiles_.add(tile, needed);
+  plan.tiles.push_back(tile);
+  plan.targets.insert(plan.targets.end(), rows.begin(), rows.end());
+  return &rows;
 }
 
 BlockChain Scheduler::match_prefix(const Entry& entry) {
@@ -140,7 +174,8 @@ bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
       return length >= worth && entry.cached < length &&
              std::min(entry.length(), newcomer.length()) > length &&
              std::equal(start, start + length + 1, entry.request.tokens.begin()) &&
-             std::ranges::equal(tiles_up_to(newcomer.request, length), tiles_up_to(entry.request, length));
+             std::ranges::equal(tiles_between(newcomer.request.images.tiles, 0, length + 1),
+                                tiles_between(entry.request.images.tiles, 0, length + 1));
     };
     return kinds_.is_recurrent
                ? std::ranges::any_of(entry.chain.snapshot_points, will_give, &SnapshotPoint::length)

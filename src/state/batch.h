@@ -39,6 +39,14 @@ struct SequenceRows {
   int scored;  // earlier rows that get logits for prompt log-probabilities, stored before first_logit
 };
 
+// Consecutive positions of a prefill chunk that belong to one tile of an image.
+struct ImageRun {
+  int slot;
+  int position;
+  int count;
+  int first_source;  // its first entry in ImageRows::sources
+};
+
 // One token of a batch.
 struct Row {
   Token token;
@@ -81,6 +89,7 @@ struct Batch {
   Ancestry ancestry;
   int prefill_rows = 0;   // about this many rows are in prefill chunks; a GPU picks its kernels by it
   bool is_small = false;  // see kShortContext; a GPU picks its kernels by this too
+  ImageGrids images;
 };
 
 // Fills in a row that is not in a tree, so each of its keys is cached at the index of its position.

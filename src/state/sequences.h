@@ -4,6 +4,7 @@
 
 #include "base/views.h"
 #include "forerun/token.h"
+#include "state/image_grids.h"
 
 namespace forerun {
 
@@ -63,6 +64,8 @@ struct Sequences {
   DeviceTable<Token> stop_tokens;     // the host checks these; the device only bans them before min_length
   DeviceTable<Token> predictions;     // predicted outputs, which lookup drafts from
   DeviceTable<std::uint32_t> ngrams;  // lookup's index; see ngram_index.h
+  ImageGrids images;
+  Token placeholder = -1;  // stands for a row of an image, so lookup never drafts it
 };
 
 HOST_DEVICE inline int cell_of(DeviceSpan<int> blocks, int index, int block_tokens = kBlockTokens) {

@@ -15,9 +15,12 @@ FORERUN_CONFORMANCE_TEST(LayerNormOp, MatchesThePlainFormula) {
     const auto normalise = [&](Backend& own) {
       Arena arena(own);
       const Matrix matrix = upload_rows(own, arena, DType::kF32, values);
-      own.enqueue(LayerNormOp{
-          matrix,
-          {arena.copy_of(random_floats(3, cols)).data, 1e-5F, arena.copy_of(random_floats(4, cols)).data}});
+      const Norm norm{arena.copy_of(random_floats(3, cols)).data, 1e-5F,
+                      arena.copy_of(random_floats(4, cols)).data};
+      const Matrix rounded = arena.matrix(own.traits().activations, matrix.rows, cols);
+      own.enqueue(LayerNormOp{matrix, norm, rounded});
+      own.enqueue(LayerNormOp{matrix, norm, matrix});
+      EXPECT_LE(relative_error(download_rows(own, rounded), download_rows(own, matrix)), 1.0 / 256) << cols;
       return download_rows(own, matrix);
     };
     EXPECT_LE(relative_error(normalise(backend()), normalise(*reference_)), 1e-5) << cols;

@@ -5,47 +5,33 @@ import json
 import shutil
 
 import pytest
-from command import accepted, outputs
+from command import outputs
 from hub_models import MODEL_FILES, download
 from PIL import Image, ImageDraw, ImageFont
 from served import Server
 from test_lora import Adapter, weights_of
-from test_ranks import Ranks
+from test_vision_families import CASES, requests_of
 from tiny_models import copy_model, edit_json, load_tokenizer
-from vision_models import VisionOracle, file_of, picture, save_smolvlm, turn, url_of
+from vision_models import VisionOracle, file_of, picture, request, save_vision_model, turn, url_of
 
-SHAPES = [(60, 90), (300, 41), (130, 130), (1, 1), (2, 700), (97, 131)]
-CASES = [(picture(seed, *shape), "What is it?") for seed, shape in enumerate(SHAPES)]
-CASES += [("Compare ", picture(10), " with ", picture(11), picture(10)), ("No picture.",)]
 DAMAGED = file_of(picture(0))[:-300]
 
 
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smolvlm")
-    save_smolvlm(folder)
-    return folder
-
-
-def request(folder, *messages, **changes):
-    """The model must not sample the placeholder, since `transformers` would then look for another image."""
-    bias = {load_tokenizer(folder).token_to_id("<image>"): -100}
-    sampling = {"max_tokens": 24, "temperature": 1, "seed": 1, "ignore_eos": True, "logit_bias": bias}
-    return {"messages": messages} | sampling | changes
-
-
-def requests_of(folder):
-    return [request(folder, turn(*parts)) for parts in CASES]
+    return save_vision_model(tmp_path_factory.mktemp("smolvlm"), "smolvlm")
 
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"do_image_splitting": False, "resample": 3}, {"size": {"longest_edge": 40}, "do_normalize": False}],
+    [{"do_image_splitting": False, "resample": 3}, {"size": {"longest_edge": 40}, "do_normalize": False}],
 )
-def test_tokens_and_logprobs_match_transformers(forerun, smolvlm, device, tmp_path, settings):
+def test_other_settings_of_the_processor_match_transformers(forerun, smolvlm, device, tmp_path, settings):
     folder = copy_model(smolvlm, tmp_path)
     edit_json(folder / "preprocessor_config.json", **settings)
-    VisionOracle(folder).check(CASES, forerun.answers(folder, requests_of(folder), "--device", device))
+    VisionOracle(folder, "smolvlm").check(
+        CASES, forerun.answers(folder, requests_of(folder), "--device", device)
+    )
 
 
 @pytest.mark.full_size
@@ -60,26 +46,6 @@ def test_the_real_smolvlm_matches_transformers(forerun, device, tmp_path):
     [answer] = forerun.answers(folder, [request(folder, turn(*parts), temperature=0)], "--device", device)
     assert "Hello" in answer["text"]
     VisionOracle(folder).check([parts], [answer])
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        ["--prefill-chunk", 5],
-        ["--draft", "self", "--draft-tokens", 6, "--no-lookup"],
-        ["--draft", "self", "--draft-tokens", 4, "--kv-cache-tokens", 400, "--prefill-chunk", 23],
-        ["--max-batch", 3],
-    ],
-)
-def test_drafts_batches_chunks_and_preemption_change_no_bit(forerun, smolvlm, device, flags):
-    requests = requests_of(smolvlm) * 2
-    plain = forerun.answers(
-        smolvlm, requests, "--device", device, "--draft", "none", "--max-batch", 1, "--no-prefix-cache"
-    )
-    changed = forerun.answers(smolvlm, requests, "--device", device, *flags)
-    assert not any(answer.get("error") for answer in plain)
-    assert outputs(changed) == outputs(plain)
-    assert "self" not in flags or accepted(changed) > 100
 
 
 def test_short_prompts_with_images_pass_a_long_prompt_beside_a_stream(forerun, smolvlm, tmp_path):
@@ -97,13 +63,6 @@ def test_short_prompts_with_images_pass_a_long_prompt_beside_a_stream(forerun, s
     assert not any(answer.get("error") for answer in alone)
 
 
-@pytest.mark.full_size
-@pytest.mark.parametrize("layout", ["--tp 2", "--dp 2", "--cp 2"])
-def test_ranks_read_images(forerun, smolvlm, layout):
-    answers = Ranks(forerun, layout).answers(smolvlm, requests_of(smolvlm), "--prefill-chunk", 100)
-    VisionOracle(smolvlm).check(CASES, answers)
-
-
 def test_an_adapter_changes_the_tower_too(forerun, smolvlm, tmp_path):
     adapter = Adapter(weights_of(smolvlm))
     for module in ("model.vision_model.encoder.layers.0.mlp.fc2", "model.text_model.layers.0.mlp.up_proj"):
@@ -112,7 +71,7 @@ def test_an_adapter_changes_the_tower_too(forerun, smolvlm, tmp_path):
     shutil.copy(adapter.save_merged(smolvlm, tmp_path / "merged") / "model.safetensors", merged)
     flags = ["--lora", adapter.save(tmp_path / "adapter")]
     answers = forerun.answers(smolvlm, requests_of(smolvlm), *flags)
-    VisionOracle(merged).check(CASES, answers)
+    VisionOracle(merged, "smolvlm").check(CASES, answers)
     without_tower = forerun.answers(smolvlm, requests_of(smolvlm)[-1:], *flags, "--language-model-only")
     assert outputs(without_tower) == outputs(answers[-1:])
 
@@ -174,11 +133,12 @@ def test_a_bad_image_is_an_error_only_in_the_newest_user_message(forerun, smolvl
         assert "[image left out: " in load_tokenizer(smolvlm).decode(answer["prompt_token_ids"])
 
 
-def test_a_flag_leaves_the_tower_out(forerun, smolvlm, tmp_path):
+def test_a_flag_or_a_missing_file_leaves_the_tower_out(forerun, smolvlm, tmp_path):
     folder = copy_model(smolvlm, tmp_path)
     (folder / "preprocessor_config.json").unlink()
-    assert "has no preprocessor_config.json" in forerun.refusal("run", folder, "Hi")
-    [answer] = forerun.answers(folder, [request(folder, turn(picture(1)))], "--language-model-only")
+    assert "without images: " in (notes := forerun("run", folder, "--input", "-").stderr)
+    assert "has no preprocessor_config.json" in notes
+    [answer] = forerun.answers(smolvlm, [request(folder, turn(picture(1)))], "--language-model-only")
     assert "reads only text" in load_tokenizer(folder).decode(answer["prompt_token_ids"])
 
 

@@ -8,7 +8,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from served import Server, wait_until
-from vision_models import file_of, picture, save_smolvlm, turn
+from vision_models import file_of, picture, save_vision_model, turn
 
 pytestmark = pytest.mark.full_size
 
@@ -102,7 +102,7 @@ def test_pasted_and_dropped_pictures_reach_the_model(forerun, browser, tmp_path)
         document.dispatchEvent(arguments[0] === "paste"
             ? new ClipboardEvent("paste", {clipboardData: data})
             : new DragEvent("drop", {dataTransfer: data}));"""
-    save_smolvlm(tmp_path)
+    save_vision_model(tmp_path, "smolvlm")
     with Server(forerun, tmp_path, "--max-model-len", 400) as server:
         browser.get(server.url)
         for way, file in [("drop", b"junk"), ("paste", file_of(picture(1))), ("drop", file_of(picture(2)))]:

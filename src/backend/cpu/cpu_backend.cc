@@ -109,7 +109,7 @@ class CpuBackend final : public HostBackend {
     pool_.split(op.values.rows, [&](int begin, int end) {
       for (int row = begin; row < end; ++row)
         kernels_.layer_norm(op.values.row<float>(row), op.norm.scale, op.norm.shift, op.norm.epsilon,
-                            op.values.cols);
+                            op.values.cols, element(op.out, row, 0), op.out.type == DType::kF32);
     });
   }
 

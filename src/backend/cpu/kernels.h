@@ -261,7 +261,8 @@ struct Kernels {
   // Only copies if `scale` is null.
   void (*rms_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
                    void* out, bool as_floats);
-  void (*layer_norm)(float* values, const float* scale, const float* shift, float epsilon, int size);
+  void (*layer_norm)(const float* in, const float* scale, const float* shift, float epsilon, int size,
+                     void* out, bool as_floats);
   void (*gelu)(const float* in, int size, void* activations);
   void (*tanh_gelu)(const float* in, int size, void* activations);
   Summary (*summarize)(const float* logits, int size);

@@ -156,7 +156,7 @@ void run(const LookupOp& op) {
         copied.push_back(matches.following[i][j]);
       }
     }
-    grow_from_matches(matches, op.control[0]);
+    grow_from_matches(matches, op.control[0], op.sequences.placeholder);
     op.trees[seq] = matches.tree;
   }
 }

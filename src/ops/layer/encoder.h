@@ -42,16 +42,17 @@ struct AddPositionsOp {
   }
 };
 
-// LayerNorm in fp32, in place. One item is a row.
+// Reads fp32, and writes fp32, perhaps in place, or the back end's activation type. One item is a row.
 struct LayerNormOp {
   Matrix values;
   Norm norm;
+  Matrix out;
 
   int items() const { return values.rows; }
   bool runs_in_warps() const { return values.cols <= 2048; }
 
   HOST_DEVICE void operator()(auto& team, int row) const {
-    float* own = values.row<float>(row);
+    const float* own = values.row<float>(row);
     float sum = 0;
     map_range(team, 0, values.cols, [&](int col) { return own[col]; }, [&](int, float x) { sum += x; });
     const float mean = team.sum(sum) / static_cast<float>(values.cols);
@@ -59,43 +60,7 @@ struct LayerNormOp {
     map_range(
         team, 0, values.cols,
         [&](int col) { return (own[col] - mean) * factor * norm.scale[col] + norm.shift[col]; },
-        [&](int col, float normed) { own[col] = normed; });
-  }
-};
-
-// Consecutive positions of one sequence whose embeddings come from a vision tower.
-struct ImageRun {
-  int slot;
-  int position;
-  int count;
-  int first_feature;  // the row of ImageRows::features for `position`
-};
-
-// The image rows of one batch.
-struct ImageRows {
-  DeviceSpan<ImageRun> runs;
-  Matrix features;  // fp32
-};
-
-// Replaces the embeddings of image placeholders by the tower's rows. One item is a row.
-struct PlaceImageRowsOp {
-  ImageRows images;
-  DeviceSpan<SequenceRows> runs;
-  DeviceSpan<Row> rows;
-  Matrix embeddings;
-
-  int items() const { return embeddings.rows; }
-
-  HOST_DEVICE void operator()(auto& team, int row) const {
-    if (rows[row].run < 0) return;
-    for (int i = 0; i < images.runs.size; ++i) {
-      const ImageRun image = images.runs[i];
-      const int offset = rows[row].position - image.position;
-      if (image.slot != runs[rows[row].run].slot || offset < 0 || offset >= image.count) continue;
-      const float* feature = images.features.row<float>(image.first_feature + offset);
-      for (int col = team.rank(); col < embeddings.cols; col += team.size())
-        embeddings.row<float>(row)[col] = feature[col];
-    }
+        [&](int col, float normed) { store(out, row, col, normed); });
   }
 };
 

@@ -161,13 +161,21 @@ struct RopeTableOp {
   float magnitude;
   Matrix rotations;
   float gain = 1;  // on every pair
+  // For M-RoPE.
+  RopeSections sections;
+  ImageGrids images;
+  DeviceSpan<SequenceRows> runs;
 
   int items() const { return rows.size * frequencies.size; }
 
   HOST_DEVICE void operator()(int i) const {
     const int row = i / frequencies.size;
     const int pair = i % frequencies.size;
-    const float angle = static_cast<float>(rows[row].position) * frequencies[pair];
+    const Row own = rows[row];
+    const int position = images.counts.size > 0 && own.run >= 0
+                             ? images.position_of(runs[own.run].slot, own.position, sections.axis_of(pair))
+                             : own.position;
+    const float angle = static_cast<float>(position) * frequencies[pair];
     const float size = frequencies[pair] != 0 ? gain * magnitude : gain;
     rotations.row<float>(row)[pair] = cosf(angle) * size;
     rotations.row<float>(row)[frequencies.size + pair] = sinf(angle) * size;

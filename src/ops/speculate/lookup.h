@@ -103,7 +103,7 @@ HOST_DEVICE void find_matches(auto& team, const Sequences& sequences, int slot, 
 
 // Estimates, for each match that has reached `node`, the probability that its next token is accepted. The
 // matches vote, a longer one with more weight.
-HOST_DEVICE inline void score_matches(Matches& matches, int node, const DraftControl& control) {
+HOST_DEVICE inline void score_matches(Matches& matches, int node, const DraftControl& control, Token banned) {
   const int depth = matches.tree.depth[node];
   for (int i = 0; i < matches.count; ++i) {
     if (matches.node[i] != node) continue;
@@ -120,17 +120,18 @@ HOST_DEVICE inline void score_matches(Matches& matches, int node, const DraftCon
     matches.confidence[i] = {DraftConfidence::of(claimed), 0};
     // The cut-off uses the uncalibrated probability, so that drafts which have been failing are still
     // observed, and their calibration can recover.
-    const bool stays = depth < matches.tree.max_depth && above * claimed >= kMinLookupChance;
+    const bool stays = depth < matches.tree.max_depth && above * claimed >= kMinLookupChance &&
+                       matches.following[i][depth] != banned;
     matches.chance[i] = stays ? above * control.chance(claimed, matches.confidence[i]) : 0;
   }
 }
 
 // Grows the tree greedily, always by the likeliest next token of any match.
-HOST_DEVICE inline void grow_from_matches(Matches& matches, const DraftControl& control) {
+HOST_DEVICE inline void grow_from_matches(Matches& matches, const DraftControl& control, Token banned) {
   DraftTree& tree = matches.tree;
   for (int i = 0; i < matches.count; ++i) matches.node[i] = 0;
   while (matches.count > 0 && tree.size < tree.max_size) {
-    score_matches(matches, tree.size - 1, control);
+    score_matches(matches, tree.size - 1, control, banned);
     int best = 0;
     for (int i = 1; i < matches.count; ++i) {
       if (matches.chance[i] > matches.chance[best]) best = i;
@@ -153,7 +154,7 @@ HOST_DEVICE void look_up(auto& team, const LookupOp& op, int seq, Matches& match
   if (team.rank() != 0) return;
   const DraftTree& initial = op.trees[seq];
   matches.tree.reset(initial.token[0], initial.max_size, initial.max_depth);
-  grow_from_matches(matches, op.control[0]);
+  grow_from_matches(matches, op.control[0], op.sequences.placeholder);
   if (matches.tree.size > 1) op.trees[seq] = matches.tree;
 }
 

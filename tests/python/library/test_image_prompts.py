@@ -2,11 +2,11 @@
 
 import pytest
 from forerun import LLM, Error, SamplingParams
-from vision_models import file_of, picture, save_smolvlm, turn
+from vision_models import file_of, picture, save_vision_model, turn
 
 
 def test_chat_and_generate_read_images(forerun, tmp_path):
-    save_smolvlm(tmp_path)
+    save_vision_model(tmp_path, "smolvlm")
     image, settings = picture(1), {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
     [expected] = forerun.answers(tmp_path, [{"messages": [turn(image, "Hi")]} | settings], "--device", "cpu")
     llm, params = LLM(tmp_path, device="cpu"), SamplingParams(**settings)

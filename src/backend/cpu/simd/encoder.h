@@ -10,7 +10,8 @@ struct EncoderRows : Simd<Isa> {
   using S = Simd<Isa>;
   using typename S::Floats;
 
-  static void layer_norm(float* values, const float* scale, const float* shift, float epsilon, int size) {
+  static void layer_norm(const float* values, const float* scale, const float* shift, float epsilon, int size,
+                         void* out, bool as_floats) {
     const auto width = static_cast<float>(size);
     Floats sums{};
     for (int i = 0; i < size; i += S::kLanes) sums += S::floats(values + i);
@@ -20,8 +21,9 @@ struct EncoderRows : Simd<Isa> {
     for (int i = 0; i < size; i += S::kLanes) squares = Isa::fma(centred(i), centred(i), squares);
     const float factor = 1 / __builtin_sqrtf(S::sum_of(squares) / width + epsilon);
     for (int i = 0; i < size; i += S::kLanes) {
-      const Floats normed = Isa::fma(centred(i) * factor, S::floats(scale + i), S::floats(shift + i));
-      S::store(values + i, S::first_lanes(normed, size - i));
+      const Floats normed =
+          S::first_lanes(Isa::fma(centred(i) * factor, S::floats(scale + i), S::floats(shift + i)), size - i);
+      as_floats ? S::store(static_cast<float*>(out) + i, normed) : S::store_activations(out, i, normed);
     }
   }
 
