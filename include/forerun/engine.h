@@ -81,6 +81,9 @@ struct EngineOptions {
   std::string task = "auto";  // as the model's files say, or "generate", "embed", "rerank"
 
   bool language_model_only = false;  // leaves the vision tower out, so the model reads only text
+  // What an image's link may name. By default, no link is read.
+  std::vector<std::string> allowed_media_domains;  // for http and https URLs: HOST, or HOST:PORT
+  std::string allowed_local_media_path;            // for file URLs: a folder
 };
 
 struct EngineInfo {

@@ -75,8 +75,8 @@ struct Request {
   std::string prediction;  // text that the answer is expected to follow in large parts; lookup drafts from it
   std::string cache_salt;  // requests with different salts share no cached prefix
   std::optional<PoolingParams> pooling;  // asks for Completion::pooled, in place of generated tokens
-  // The bytes of JPEG, PNG, WebP or GIF files. A raw prompt needs an image token for each. A chat needs a
-  // part {"type": "image"} for each, unless it holds its images as data URLs.
+  // The bytes of JPEG, PNG, WebP or GIF files, or links that EngineOptions allows. A raw prompt needs an
+  // image token for each. A chat needs a part {"type": "image"} for each, unless it holds its images as URLs.
   std::vector<std::string> images;
 };
 

@@ -61,6 +61,8 @@ class LLM:
         gpu_memory_utilization: float | None = None,
         enable_prefix_caching: bool = True,
         language_model_only: bool = False,
+        allowed_media_domains: Sequence[str] | None = None,
+        allowed_local_media_path: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,

@@ -7,6 +7,8 @@ namespace {
 
 // The flags that forerun.LLM has an argument for.
 constexpr std::pair<std::string_view, std::string_view> kPythonArguments[] = {
+    {"--allowed-local-media-path", "allowed_local_media_path"},
+    {"--allowed-media-domains", "allowed_media_domains"},
     {"--chat-template", "chat_template"},
     {"--device", "device"},
     {"--dp", "data_parallel_size"},

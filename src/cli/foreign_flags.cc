@@ -195,7 +195,6 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"--mm-processor-kwargs", kJson, "", kNote, "the model's own files say how images are resized"},
     {"--image-min-tokens --image-max-tokens", kValue, "", kNote, "the model's own files say how images are resized"},
     {"--limit-mm-per-prompt", kJson, "", kNote, "only the context limits images; --language-model-only turns them off"},
-    {"--allowed-local-media-path", kValue, "", kNote, "images are read only from data URLs"},
     {"--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb", kValue, "", kAccept},
     {"--mmproj-offload --no-mmproj-offload --disable-mm-preprocessor-cache", kNothing, "", kAccept},
 

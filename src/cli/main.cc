@@ -80,6 +80,12 @@ void add_cache_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--task", options.task, "generate, embed or rerank (default: as the model's files say)");
   command.add_flag("--language-model-only,--no-mmproj", options.language_model_only,
                    "Leave the vision tower out");
+  command
+      .add_option("--allowed-media-domains", options.allowed_media_domains,
+                  "Hosts that images may be fetched from, as HOST or HOST:PORT (default: none)")
+      ->delimiter(',');
+  command.add_option("--allowed-local-media-path", options.allowed_local_media_path,
+                     "A folder that file:// links to images may name (default: none)");
   command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
   command.add_option("--kv-cache-tokens", options.kv_cache_tokens,

@@ -134,6 +134,8 @@ void add_serve_flags(CLI::App& serve, ServeFlags& flags) {
       ->capture_default_str();
   serve.add_option("--max-body-bytes", options.max_body_bytes, "The largest request body")
       ->capture_default_str();
+  serve.add_option("--max-queue-mib", options.max_queue_mib,
+                   "The most MiB in the bodies of all open requests (default: an eighth of the memory)");
   serve.add_option("--idle-timeout", options.idle_seconds, "Seconds until a silent client is dropped")
       ->capture_default_str();
   serve.callback([&flags] { start_server(flags); });

@@ -29,6 +29,7 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
       text_(folder_.path, folder_.spec.config.vocabulary, notify_, options_.chat_template,
             options_.prompt_form),
       loaded_(options_, *device_, with_images(folder_, options_, text_)) {
+  text_.allow_links(link_rules_of(options_));
   loaded_.load_drafter();
   const DraftModel* neural = loaded_.neural();
   max_depth_ = deepest_of(neural);

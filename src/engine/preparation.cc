@@ -43,7 +43,7 @@ Preparation prepare_request(const Request& request, const ModelText& text, int v
                                           .rules = rules,
                                           .ends_after_call = chat != nullptr && !chat->parallel_tool_calls}};
   const auto note = [&](const std::string& notice) { prepared.notices.push_back(notice); };
-  auto [tokens, images] = text.encode(request, *rules, max_length, note);
+  auto [tokens, images] = text.encode(request, *rules, max_length, note, false, stop);
   prepared.tokenized = make_tokenized_request(std::move(tokens), request.sampling, vocabulary, max_length);
   prepared.tokenized.images = std::move(images);
   prepared.tokenized.history = history_of(prepared.tokenized.tokens, text.eos_tokens());

@@ -20,6 +20,7 @@ class Descriptor {
   ~Descriptor();
 
   const std::filesystem::path& path() const { return path_; }
+  int number() const { return number_; }
   std::uint64_t size() const { return state().size; }
   bool has_changed() const { return state() != first_state_; }  // size or mtime, since it was opened
 

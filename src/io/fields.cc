@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -108,6 +109,14 @@ std::vector<Fields> Fields::objects(const std::string& key) const {
     objects.emplace_back(entry, fmt::format("{}{}[{}].", prefix_, key, objects.size()));
   }
   return objects;
+}
+
+std::vector<std::string> Fields::texts(const std::string& key) const {
+  const Json* list = find(key);
+  if (list == nullptr) return {};
+  if (!list->is_array() || !std::all_of(list->begin(), list->end(), std::mem_fn(&Json::is_string)))
+    refuse(key, "a list of strings");
+  return list->get<std::vector<std::string>>();
 }
 
 std::string Fields::required_text(const std::string& key) const {

@@ -25,6 +25,7 @@ class Fields {
   std::optional<Fields> object(const std::string& key) const;
 
   std::vector<Fields> objects(const std::string& key) const;  // the entries of a list; empty if it is absent
+  std::vector<std::string> texts(const std::string& key) const;  // likewise
   std::string required_text(const std::string& key) const;
 
   const Json& json() const { return *object_; }

@@ -17,6 +17,7 @@ namespace forerun {
 namespace {
 
 constexpr std::size_t kLongestErrorBody = 64 << 10;
+constexpr std::size_t kMaxHeaders = 1024;  // libcurl before 8.3 accepts any number
 
 struct Transfer {
   CURL* curl;
@@ -30,8 +31,14 @@ std::size_t take_header(char* data, std::size_t /*one*/, std::size_t size, void*
   const std::size_t colon = line.find(':');
   if (colon == std::string_view::npos) return size;
   const std::string name = in_lower_case(std::string(line.substr(0, colon)));
-  static_cast<Transfer*>(context)->reply.headers[name] = trimmed(line.substr(colon + 1));
-  return size;
+  auto& headers = static_cast<Transfer*>(context)->reply.headers;
+  headers[name] = trimmed(line.substr(colon + 1));
+  return headers.size() <= kMaxHeaders ? size : 0;
+}
+
+int is_stopped(void* stop, curl_off_t /*to_get*/, curl_off_t /*got*/, curl_off_t /*to_send*/,
+               curl_off_t /*sent*/) {
+  return static_cast<const std::stop_token*>(stop)->stop_requested() ? 1 : 0;
 }
 
 std::size_t take_body(char* data, std::size_t /*one*/, std::size_t size, void* context) {
@@ -121,7 +128,8 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   } else {
     curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 512L * 1024);  // only downloads gain from a large buffer
   }
-  curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, request.sink ? 0L : milliseconds);
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS,
+                   request.sink && !request.limits_whole_transfer ? 0L : milliseconds);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, milliseconds);
 #if LIBCURL_VERSION_NUM >= 0x075700
   curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L);  // or a timeout still waits for a silent DNS server
@@ -133,6 +141,9 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
   curl_easy_setopt(curl, CURLOPT_WRITEDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
+  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, is_stopped);
+  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &request.stop);
   const CURLcode result = curl_easy_perform(curl);
 
   HttpReply& reply = transfer.reply;
@@ -140,7 +151,10 @@ HttpReply HttpClient::send(const HttpRequest& request) {
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &reply.status);
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
   if (redirect != nullptr) reply.redirect = redirect;
-  if (result != CURLE_OK) reply.failure = detail[0] != '\0' ? detail.data() : curl_easy_strerror(result);
+  if (result != CURLE_OK) {
+    reply.failure_kind = curl_easy_strerror(result);
+    reply.failure = detail[0] != '\0' ? detail.data() : reply.failure_kind;
+  }
   reply.timed_out = result == CURLE_OPERATION_TIMEDOUT;
   curl_easy_reset(curl);  // the handle must not keep pointers into this frame
   if (transfer.thrown) std::rethrow_exception(transfer.thrown);

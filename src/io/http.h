@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,7 @@ struct HttpReply {
   std::string failure;                         // why the reply is missing or cut short, or empty
   std::string error_body;                      // the start of the body, unless the status is 2xx
   bool timed_out = false;                      // `failure` is set too
+  std::string failure_kind;                    // libcurl's fixed words for `failure`, with no address or time
 
   // Empty if the reply has no such header.
   std::string header(const std::string& name) const;
@@ -33,8 +35,10 @@ struct HttpRequest {
   std::vector<std::string> headers;  // "Name: value"
   // For a HEAD, the total time. For a GET or POST, the time for connecting, and for each stall.
   std::chrono::milliseconds timeout{};
-  HttpSink sink;     // if set, the request is a GET, and otherwise a HEAD
-  std::string body;  // if not empty, the request is a POST, which needs a sink
+  HttpSink sink;                       // if set, the request is a GET, and otherwise a HEAD
+  std::string body;                    // if not empty, the request is a POST, which needs a sink
+  bool limits_whole_transfer = false;  // makes `timeout` the total time of a GET or POST too
+  std::stop_token stop;                // fails the transfer within a second
 };
 
 // Keeps connections open between requests. Follows no redirect: the caller decides who sees its headers.

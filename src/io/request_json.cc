@@ -13,6 +13,20 @@ namespace forerun {
 namespace {
 
 constexpr std::size_t kMaxPackedIds = 1 << 23;
+// An ordered_json object compares each new key with all earlier ones, so a byte of a key may be read 2,048
+// times.
+constexpr std::size_t kMaxKeyBytes = 16 << 20;
+
+// A parse error quotes all text since the last string or number, with 8 bytes for each control character, and
+// the message is copied several times.
+void check_white_space(std::string_view text, std::string_view source) {
+  constexpr int kMaxRun = 1 << 20;
+  int run = 0;
+  for (const unsigned char byte : text) {
+    run = byte == '"' || (byte >= '0' && byte <= '9') ? 0 : run + static_cast<int>(byte < ' ');
+    if (run > kMaxRun) fail("{} has over {} line breaks or tabs in one place; remove them", source, kMaxRun);
+  }
+}
 
 // Builds the JSON value from SAX events. A container is built only when it ends, because an ordered_json
 // object copies its values as it grows.
@@ -22,6 +36,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
       : text_(text), source_(source), depth_(depth), values_left_(values_left), packs_(packs) {}
 
   Json build() {
+    check_white_space(text_, source_);
     Json::sax_parse(text_, this);
     return std::move(open_[0].items[0]);
   }
@@ -50,6 +65,8 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
     std::vector<std::string>& keys = open_.back().keys;
     if (std::ssize(keys) == kUntrustedJson.keys)
       fail("{} has an object with more than {} keys", source_, kUntrustedJson.keys);
+    if (key_bytes_ += key.size(); key_bytes_ > kMaxKeyBytes)
+      fail("{} has over {} bytes of keys; send less in one request", source_, kMaxKeyBytes);
     keys.push_back(std::move(key));
     return true;
   }
@@ -120,6 +137,7 @@ class RequestBuilder final : public nlohmann::json_sax<Json> {
   int& values_left_;
   bool packs_;
   std::size_t packed_ = 0;
+  std::size_t key_bytes_ = 0;
   std::vector<Container> open_{1};  // the open containers; the first holds the result
 };
 

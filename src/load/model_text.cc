@@ -5,7 +5,9 @@
 #include <set>
 
 #include "base/fail.h"
+#include "image/decode.h"
 #include "io/fields.h"
+#include "io/link_reader.h"
 #include "models/decoder_spec.h"
 #include "runtime/tokenized_request.h"
 #include "text/derive/derive_syntax.h"
@@ -111,7 +113,8 @@ std::vector<Token> ModelText::encode(const decltype(Request::prompt)& prompt) co
 }
 
 ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, int max_length,
-                                    const Notify& notify, bool only_counts) const {
+                                    const Notify& notify, bool only_counts,
+                                    const std::stop_token& stop) const {
   const auto& prompt = request.prompt;
   if (!images_ && !request.images.empty())
     fail(
@@ -119,13 +122,14 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
         "images");
   std::optional<ImageCollector> collector;
   std::size_t taken = 0;  // of request.images
+  LinkReader links(link_rules_, {kMaxPictureBytes}, stop);
   AddImage add_image;
   if (images_) {
     const auto most_tokens = static_cast<int>(std::min<std::size_t>(max_length, token_cap_));
     add_image = [&, &own = collector.emplace(*images_, request.cache_salt, most_tokens, only_counts)](
                     std::optional<std::string> file) {
       if (!file && taken == request.images.size()) fail("it has no data; send the file as a data URL");
-      own.add(file ? *std::move(file) : request.images[taken++]);
+      own.add(links.file_of(file ? *std::move(file) : request.images[taken++]));
     };
   }
   const auto tokenize_prompt = [&](const std::string& text, bool add_special_tokens,
@@ -158,7 +162,7 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
   } catch (const PromptTooLong&) {
     throw;
   } catch (const Error& error) {
-    fail("image {}: {}", taken, error.what());
+    fail("image {}: {}", taken, OptionText::of(error));
   }
   PromptImages images = collector ? std::move(*collector).expand(tokens) : PromptImages{};
   check_tokens(tokens, "the prompt");

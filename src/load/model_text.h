@@ -8,6 +8,7 @@
 
 #include "base/notices.h"
 #include "forerun/engine.h"
+#include "io/link_rules.h"
 #include "load/image_processor.h"
 #include "text/chat/renderer.h"
 #include "text/grammar.h"
@@ -27,6 +28,7 @@ class ModelText {
 
   // Lets prompts have images. Call it before the object is shared.
   void read_images(const VisionSpec& spec) { images_.emplace(spec, need_tokenizer()); }
+  void allow_links(LinkRules rules) { link_rules_ = std::move(rules); }  // likewise
 
   // Without a tokenizer, prompts must be token ids and completions have no text.
   const std::optional<Tokenizer>& tokenizer() const { return tokenizer_; }
@@ -46,7 +48,7 @@ class ModelText {
   // Reads the request's prompt and images. For a chat, it also fills in the reply's `rules`. A prompt that
   // cannot fit `max_length` is refused without tokenizing it, which could take seconds.
   Prompt encode(const Request& request, ReplyRules& rules, int max_length, const Notify& notify,
-                bool only_counts = false) const;
+                bool only_counts = false, const std::stop_token& stop = {}) const;
   // For counting and showing tokens: it decodes no image.
   std::vector<Token> encode(const decltype(Request::prompt)& prompt) const;
   std::vector<Token> tokenize(const std::string& text, bool add_special_tokens) const;
@@ -68,6 +70,7 @@ class ModelText {
   std::optional<ChatTemplate> chat_template_;
   std::unique_ptr<ChatRenderer> renderer_;  // null without a tokenizer or a template
   std::optional<ImageProcessor> images_;    // unset if the model reads only text
+  LinkRules link_rules_;
   std::size_t token_cap_;  // a cap on tokenizing, far above the context, that bounds a request's memory
   std::vector<Token> eos_tokens_;
   std::vector<Token> suppressed_tokens_;

@@ -32,6 +32,7 @@ void check_options(const EngineOptions& options) {
   if (options.draft_function && wants_ranks(options.parallel))
     fail("a draft function runs on one rank only; leave it or the parallel options out");
   check_formats(options);
+  link_rules_of(options);
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
   if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
@@ -57,6 +58,10 @@ void check_max_model_len(const EngineOptions& options, int model_length) {
   if (const int asked = options.max_model_len.value_or(0); asked > model_length)
     fail("--max-model-len is {}, but the model's context has {} tokens; ask for no more", asked,
          model_length);
+}
+
+LinkRules link_rules_of(const EngineOptions& options) {
+  return {options.allowed_media_domains, options.allowed_local_media_path};
 }
 
 Notify notifier_of(const EngineOptions& options) {

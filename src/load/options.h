@@ -4,6 +4,7 @@
 
 #include "base/notices.h"
 #include "forerun/engine.h"
+#include "io/link_rules.h"
 
 namespace forerun {
 
@@ -13,6 +14,7 @@ void check_range(const char* flag, std::optional<int> value, int least, int most
 
 // Refuses options that are wrong on any machine, before anything is downloaded or loaded.
 void check_options(const EngineOptions& options);
+LinkRules link_rules_of(const EngineOptions& options);
 void check_max_model_len(const EngineOptions& options, int model_length);
 
 // What a model of that task does, for a message: "embeds texts".

@@ -121,7 +121,7 @@ PoolingInput PoolingTokenizer::encode_text(const std::string& text, const Poolin
 std::vector<Token> PoolingTokenizer::encode_single(const std::string& text, const TokenLimit& limit) const {
   const Tokenizer& tokenizer = text_.need_tokenizer();
   const TemplateTokens& around = tokenizer.template_tokens();
-  std::vector<Token> tokens = tokenizer.encode(text, false);
+  std::vector<Token> tokens = tokenizer.encode_start(text, limit.enough());
   tokens.resize(limit.keep(tokens.size(), around.before.size() + around.after.size()));
   tokens.insert(tokens.begin(), around.before.begin(), around.before.end());
   append(tokens, around.after);
@@ -132,14 +132,15 @@ std::vector<Token> PoolingTokenizer::encode_single(const std::string& text, cons
 PoolingInput PoolingTokenizer::encode_pair(const std::string& query, const std::string& document,
                                            const TokenLimit& limit) const {
   const Tokenizer& tokenizer = text_.need_tokenizer();
-  const auto encode = [&](const std::string& text) {
+  const auto encode = [&](const std::string& text, std::size_t count) {
     PromptText own;
     append_as_text(own, text);
-    return tokenizer.encode(own.text, false, own.plain_offsets);
+    return tokenizer.encode_start(own.text, count, own.plain_offsets);
   };
   const TemplateTokens& around = tokenizer.template_tokens();
-  std::vector<Token> first = encode(query);
-  std::vector<Token> second = encode(document);
+  std::vector<Token> first = encode(query, SIZE_MAX);
+  // A cut document must not seem shorter than the query.
+  std::vector<Token> second = encode(document, std::max(limit.enough(), first.size()));
   const std::size_t room = limit.keep(first.size() + second.size(),
                                       around.before.size() + around.between.size() + around.after.size());
   std::vector<Token>& shorter = first.size() <= second.size() ? first : second;

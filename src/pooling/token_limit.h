@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "base/fail.h"
@@ -15,6 +16,9 @@ class TokenLimit {
     if (most_ < 1 || most_ > max_length)
       fail("truncate_prompt_tokens is {}, but must be from 1 to {}, or -1 for that limit", most_, max_length);
   }
+
+  // How many of a text's tokens keep() needs to see. An error counts all of them.
+  std::size_t enough() const { return truncates_ ? static_cast<std::size_t>(most_) + 1 : SIZE_MAX; }
 
   // How many of `cuttable` tokens stay, beside `fixed` others.
   std::size_t keep(std::size_t cuttable, std::size_t fixed) const {

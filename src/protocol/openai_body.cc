@@ -7,10 +7,10 @@
 #include <string_view>
 
 #include "base/fail.h"
-#include "io/base64.h"
 #include "io/request_json.h"
 #include "protocol/grammar_fields.h"
 #include "protocol/tree_json.h"
+#include "text/chat/content.h"
 
 namespace forerun {
 namespace {
@@ -114,12 +114,16 @@ std::map<Token, float> read_biases(const Fields& fields, const Json& listed) {
 std::vector<std::string> read_images(const Fields& fields) {
   const Json* given = fields.find("images");
   if (given == nullptr) return {};
-  if (!given->is_array()) fields.refuse("images", "a list of data URLs");
+  const char* wanted = "a list of data URLs or links";
+  if (!given->is_array()) fields.refuse("images", wanted);
   std::vector<std::string> files;
   for (const Json& image : *given) {
-    auto file = image.is_string() ? decode_base64(image.get_ref<const std::string&>()) : std::nullopt;
-    if (!file) fail("images[{}] must be a data URL or base64", files.size());
-    files.push_back(*std::move(file));
+    if (!image.is_string()) fields.refuse("images", wanted);
+    try {
+      files.push_back(file_or_link(image.get_ref<const std::string&>()));
+    } catch (const Error& error) {
+      fail("image {}: {}", files.size() + 1, error.what());
+    }
   }
   return files;
 }

@@ -30,6 +30,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
                                     {"draft", &options.draft},
                                     {"lora", &options.lora},
                                     {"task", &options.task},
+                                    {"allowed_local_media_path", &options.allowed_local_media_path},
                                     {"quantization", &options.quant},
                                     {"draft_quantization", &options.draft_quant},
                                     {"kv_cache_dtype", &options.kv_cache_dtype}}) {
@@ -50,6 +51,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
                                     {"enable_expert_parallel", &options.parallel.spreads_experts}}) {
     *target = fields.flag(key).value_or(*target);
   }
+  options.allowed_media_domains = fields.texts("allowed_media_domains");
   options.parallel.tensor = fields.count("tensor_parallel_size");
   options.parallel.data = fields.count("data_parallel_size");
   options.memory_share = fields.number("gpu_memory_utilization");

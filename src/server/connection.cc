@@ -24,7 +24,7 @@ std::string text_of(boost::beast::string_view view) { return {view.data(), view.
 }  // namespace
 
 Connection::Connection(boost::asio::ip::tcp::socket socket, Handler& handler, HttpLimits limits)
-    : socket_(std::move(socket)), handler_(handler), limits_(limits) {
+    : socket_(std::move(socket)), handler_(handler), limits_(std::move(limits)) {
   error_code gone;  // the first read will report a closed socket
   std::ignore = socket_.set_option(boost::asio::ip::tcp::no_delay(true), gone);
 }
@@ -73,6 +73,9 @@ void Connection::parse_inbox() {
       refuse(400, fmt::format("this is not plain HTTP/1.1: {}", error.message()));
     } else if (!had_head) {
       answer_head();
+    } else if (!request_.share->grow_to(parser_->get().body().size())) {
+      refuse(429,
+             "the open requests' bodies are too large together; try again soon, or raise --max-queue-mib");
     }
     if (parser_ && parser_->is_done()) {
       request_.body = std::move(parser_->get().body());
@@ -90,6 +93,7 @@ void Connection::read_head() {
   has_body_ = head.method() != http::verb::head;
   is_chunked_ = head.version() >= 11;
   request_ = {has_body_ ? text_of(head.method_string()) : "GET", target.substr(0, target.find('?'))};
+  request_.share = std::make_shared<BodyShare>(limits_.all_bodies);
   for (const auto& field : head)
     request_.headers[in_lower_case(text_of(field.name_string()))] = text_of(field.value());
   common_headers_ = handler_.common_headers(request_);
@@ -105,6 +109,7 @@ void Connection::answer_head() {
 
 void Connection::reject(const Reply& reply) {
   parser_.reset();
+  request_.share.reset();
   keeps_alive_ = false;
   state_ = State::kAnswering;
   send(reply);

@@ -52,7 +52,7 @@ struct HttpServer::Listener {
 };
 
 HttpServer::HttpServer(const std::string& host, int port, HttpLimits limits)
-    : listener_(new Listener{limits}) {
+    : listener_(new Listener{std::move(limits)}) {
   using Tcp = boost::asio::ip::tcp;
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);

@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "server/body_budget.h"
+
 namespace forerun::server {
 
 using Headers = std::map<std::string, std::string>;
@@ -19,6 +21,7 @@ struct HttpRequest {
   std::string path;  // without the query
   Headers headers;   // by their names in lower case
   std::string body;
+  std::shared_ptr<BodyShare> share;  // outlives `body`, since the request keeps its images
 
   std::string header(const std::string& name) const { return headers.contains(name) ? headers.at(name) : ""; }
 };
@@ -47,6 +50,7 @@ class Handler {
 struct HttpLimits {
   std::size_t body_bytes;
   double idle_seconds;
+  std::shared_ptr<BodyBudget> all_bodies;
 };
 
 // Whether a name in lower case, as in a Host header without its port, can only mean this machine.

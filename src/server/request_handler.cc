@@ -6,10 +6,24 @@
 #include <stop_token>
 #include <utility>
 
+#include "io/link_rules.h"
+#include "text/chat/content.h"
+
 namespace forerun::server {
 namespace {
 
 constexpr int kMaxQueries = 1024;
+constexpr std::size_t kLargeBodyBytes = 32 << 20;
+constexpr std::size_t kDownloadWorkers = 16;  // they mostly wait
+
+bool may_download(const Json& body) {
+  const auto images = body.find("images");
+  const auto is_on_web = [](const Json& image) {
+    return image.is_string() && is_web_link(image.get_ref<const std::string&>());
+  };
+  return (images != body.end() && std::any_of(images->begin(), images->end(), is_on_web)) ||
+         holds_web_image(body);
+}
 
 bool may_have_grammar(const Request& request) {
   const Chat* chat = std::get_if<Chat>(&request.prompt);
@@ -24,6 +38,7 @@ struct RequestHandler::OpenRequest {
   HttpRequest http;
   std::shared_ptr<Connection> connection;
   int* count = nullptr;  // preparing_ or queries_; incremented while a worker has the request
+  bool downloads = false;
   Stopwatch since_arrival;
   std::stop_source dropped;        // stops when the client hangs up or is refused
   std::unique_ptr<Answer> answer;  // moves into `writer` when generation starts
@@ -33,13 +48,16 @@ struct RequestHandler::OpenRequest {
   int unfinished = 0;
 };
 
-RequestHandler::RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue)
+RequestHandler::RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue,
+                               bool downloads)
     : server_(server),
       loop_(loop),
       served_(served),
       capacity_(loop.engine().info().max_batch + max_queue),
       metrics_(served.names[0]),
-      engine_thread_([this](const std::stop_token& stop) { run_engine(stop); }) {}
+      engine_thread_([this](const std::stop_token& stop) { run_engine(stop); }) {
+  if (downloads) download_workers_.emplace(kDownloadWorkers);
+}
 
 RequestHandler::RequestPtr RequestHandler::open(int& count, HttpRequest http,
                                                 std::shared_ptr<Connection> connection) {
@@ -74,6 +92,22 @@ void RequestHandler::hand_off(ThreadPool& workers, const RequestPtr& request, st
   });
 }
 
+void RequestHandler::hand_off_body(const RequestPtr& request, std::function<void(Json body)> work,
+                                   std::function<void()> next) {
+  const auto body = std::make_shared<Json>();
+  const auto run = [body, work = std::move(work)] { work(std::move(*body)); };
+  const auto parse = [this, request, body, run] {
+    *body = parse_body(std::exchange(request->http.body, {}));
+    request->downloads = download_workers_ && may_download(*body);
+    if (!request->downloads) run();
+  };
+  hand_off(request->http.body.size() > kLargeBodyBytes ? large_body_worker_ : workers_, request, parse,
+           [this, request, run, next = std::move(next)] {
+             request->downloads&& download_workers_ ? hand_off(*download_workers_, request, run, next)
+                                                    : next();
+           });
+}
+
 bool RequestHandler::has_room(const RequestPtr& request, int sequences) {
   if (sequences_ + preparing_ + sequences <= capacity_) return true;
   const std::string too_many = fmt::format(
@@ -90,9 +124,8 @@ void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Conne
     return abort(request,
                  {429, "too many texts wait to be tokenized; try again soon", "rate_limit_exceeded"});
   const auto reply = std::make_shared<Reply>();
-  hand_off(
-      workers_, request,
-      [=, this] { reply->body = answer(parse_body(std::exchange(request->http.body, {})), served_); },
+  hand_off_body(
+      request, [=, this](Json body) { reply->body = answer(std::move(body), served_); },
       [request, reply] { request->connection->send(*reply); });
 }
 
@@ -100,13 +133,13 @@ void RequestHandler::generate(Reader read, int key, HttpRequest http,
                               std::shared_ptr<Connection> connection) {
   const RequestPtr request = open(preparing_, std::move(http), std::move(connection));
   if (!has_room(request, 1)) return;
-  const auto read_body = [this, request, read, key] {
-    request->answer = read(parse_body(std::exchange(request->http.body, {})), served_);
+  const auto read_body = [this, request, read, key](Json body) {
+    request->answer = read(std::move(body), served_);
     request->answer->scope_cache(key);
-    if (!may_have_grammar(request->answer->api_request().requests[0]))
+    if (request->downloads || !may_have_grammar(request->answer->api_request().requests[0]))
       request->answer->prepare(request->dropped.get_token());
   };
-  hand_off(workers_, request, read_body, [this, request] {
+  hand_off_body(request, read_body, [this, request] {
     if (!request->answer->prepared().empty()) return start(request);
     hand_off(
         grammar_workers_, request, [request] { request->answer->prepare(request->dropped.get_token()); },

@@ -19,8 +19,10 @@ class RequestHandler {
   using Reader = std::unique_ptr<Answer> (*)(Json body, const ServedModel& served);
   using Query = std::string (*)(Json body, const ServedModel& served);
 
-  // `max_queue` sequences may wait beside a full batch.
-  RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue);
+  // `max_queue` sequences may wait beside a full batch. `downloads` says whether any host is allowed for
+  // links.
+  RequestHandler(HttpServer& server, EngineLoop& loop, const ServedModel& served, int max_queue,
+                 bool downloads);
 
   // Requests share the prefix cache only if they have the same API `key`.
   void generate(Reader read, int key, HttpRequest http, std::shared_ptr<Connection> connection);
@@ -40,6 +42,9 @@ class RequestHandler {
   // Runs `work` on a worker, then `next` on the server's thread, unless `work` throws or the client hangs up.
   void hand_off(ThreadPool& workers, const RequestPtr& request, std::function<void()> work,
                 std::function<void()> next);
+  // Like hand_off(), for work on the parsed body. It chooses the workers.
+  void hand_off_body(const RequestPtr& request, std::function<void(Json body)> work,
+                     std::function<void()> next);
   bool has_room(const RequestPtr& request, int sequences);  // refuses the request if not
   void start(const RequestPtr& request);
   void run_engine(const std::stop_token& stop);  // on engine_thread_
@@ -61,8 +66,11 @@ class RequestHandler {
   MemoryWatch memory_;
   std::vector<RoutedUpdate> round_;  // belongs to engine_thread_
   std::jthread engine_thread_;
-  // Separate pools, so no request waits for another's grammar to compile, and no stream for tokenization.
+  // Separate pools, so no request waits for another's huge body, download or grammar, and no stream for
+  // tokenization.
   ThreadPool workers_{4};
+  ThreadPool large_body_worker_{1};  // one at a time, since each takes several times its size
+  std::optional<ThreadPool> download_workers_;
   ThreadPool grammar_workers_{4};
   ThreadPool writers_{4};
 };

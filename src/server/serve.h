@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,8 @@ struct ServeOptions {
   std::vector<std::string> allowed_origins;  // of pages that may call the server; "*" for all
   std::vector<std::string> allowed_hosts;    // more names that a loopback server without keys answers to
   int max_queue = 4096;
-  int max_body_bytes = 32 << 20;
+  int max_body_bytes = 256 << 20;
+  std::optional<int> max_queue_mib;  // for the bodies of all open requests together
   double idle_seconds = 120;
 
   std::function<SamplingParams(const SamplingParams& recommended)> choose_defaults;

@@ -43,6 +43,50 @@ void spell_out_added_tokens(const bpe::Pipeline& pipeline, std::vector<Token>& t
   }
 }
 
+// Leaves the nested callbacks of append_tokens().
+struct HasEnough : std::exception {};
+
+// Throws HasEnough at the first word after `enough` tokens.
+void append_tokens(const bpe::Pipeline& pipeline, std::string_view text,
+                   std::span<const std::size_t> plain_offsets, std::size_t most_tokens, std::size_t enough,
+                   std::vector<Token>& tokens) {
+  if (!is_valid_utf8(text)) fail("the text to encode is not valid UTF-8");
+  std::vector<const char*> plain;
+  for (const std::size_t offset : plain_offsets) plain.push_back(&text[offset]);
+  const bpe::PieceSink on_word = [&](bpe::Piece word) {
+    if (tokens.size() >= enough) throw HasEnough();
+    check_size(tokens.size(), most_tokens, word.text.size());
+    pipeline.words.encode(word.text, tokens);
+  };
+  const bpe::PieceSink on_normalized = [&](bpe::Piece piece) {
+    pipeline.pre_tokenizer.split(piece, on_word);
+  };
+  const bpe::PieceSink on_plain = [&](bpe::Piece piece) {
+    std::string storage;
+    const std::size_t first = tokens.size();
+    const auto spell_out = [&] {
+      if (!pipeline.words.is_word_piece()) spell_out_added_tokens(pipeline, tokens, first);
+    };
+    try {
+      on_normalized(pipeline.normalizer.apply(piece, storage));
+    } catch (const HasEnough&) {
+      spell_out();
+      throw;
+    }
+    spell_out();
+  };
+  const bpe::PieceSink on_raw = [&](bpe::Piece piece) {
+    // Normalizing would shift the plain offsets, so in a piece that has any, added tokens are matched first.
+    const auto next = std::ranges::lower_bound(plain, piece.text.data());
+    if (next != plain.end() && *next < piece.text.data() + piece.text.size())
+      return pipeline.added.before_normalization().split(piece, tokens, on_plain, plain);
+    std::string storage;
+    pipeline.added.in_normalized_text().split(pipeline.normalizer.apply(piece, storage), tokens,
+                                              on_normalized);
+  };
+  pipeline.added.in_raw_text().split({.text = text, .starts_input = true}, tokens, on_raw, plain);
+}
+
 }  // namespace
 
 Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
@@ -79,38 +123,23 @@ Tokenizer::Tokenizer(std::string text, const std::string& source, bool lowers_ca
 std::vector<Token> Tokenizer::encode(std::string_view text, bool add_special_tokens,
                                      std::span<const std::size_t> plain_offsets,
                                      std::size_t most_tokens) const {
-  if (!is_valid_utf8(text)) fail("the text to encode is not valid UTF-8");
-  const bpe::Pipeline& pipeline = *pipeline_;
-  std::vector<const char*> plain;
-  for (const std::size_t offset : plain_offsets) plain.push_back(&text[offset]);
+  const TemplateTokens& around = pipeline_->template_tokens;
   std::vector<Token> tokens;
-  const bpe::PieceSink on_word = [&](bpe::Piece word) {
-    check_size(tokens.size(), most_tokens, word.text.size());
-    pipeline.words.encode(word.text, tokens);
-  };
-  const bpe::PieceSink on_normalized = [&](bpe::Piece piece) {
-    pipeline.pre_tokenizer.split(piece, on_word);
-  };
-  const bpe::PieceSink on_plain = [&](bpe::Piece piece) {
-    std::string storage;
-    const std::size_t first = tokens.size();
-    on_normalized(pipeline.normalizer.apply(piece, storage));
-    if (!pipeline.words.is_word_piece()) spell_out_added_tokens(pipeline, tokens, first);
-  };
-  const bpe::PieceSink on_raw = [&](bpe::Piece piece) {
-    // Normalizing would shift the plain offsets, so in a piece that has any, added tokens are matched first.
-    const auto next = std::ranges::lower_bound(plain, piece.text.data());
-    if (next != plain.end() && *next < piece.text.data() + piece.text.size())
-      return pipeline.added.before_normalization().split(piece, tokens, on_plain, plain);
-    std::string storage;
-    pipeline.added.in_normalized_text().split(pipeline.normalizer.apply(piece, storage), tokens,
-                                              on_normalized);
-  };
-  const TemplateTokens& around = pipeline.template_tokens;
   if (add_special_tokens) tokens = around.before;
-  pipeline.added.in_raw_text().split({.text = text, .starts_input = true}, tokens, on_raw, plain);
+  append_tokens(*pipeline_, text, plain_offsets, most_tokens, SIZE_MAX, tokens);
   if (add_special_tokens) tokens.insert(tokens.end(), around.after.begin(), around.after.end());
   check_size(tokens.size(), most_tokens, 0);
+  return tokens;
+}
+
+std::vector<Token> Tokenizer::encode_start(std::string_view text, std::size_t count,
+                                           std::span<const std::size_t> plain_offsets) const {
+  std::vector<Token> tokens;
+  try {
+    append_tokens(*pipeline_, text, plain_offsets, SIZE_MAX, count, tokens);
+  } catch (const HasEnough&) {  // NOLINT(bugprone-empty-catch)
+  }
+  if (tokens.size() > count) tokens.resize(count);
   return tokens;
 }
 

@@ -35,6 +35,10 @@ class Tokenizer {
   std::vector<Token> encode(std::string_view text, bool add_special_tokens,
                             std::span<const std::size_t> plain_offsets = {},
                             std::size_t most_tokens = SIZE_MAX) const;
+  // The first `count` tokens that encode() gives without special tokens. It stops at the word that has the
+  // last.
+  std::vector<Token> encode_start(std::string_view text, std::size_t count,
+                                  std::span<const std::size_t> plain_offsets = {}) const;
 
   const TemplateTokens& template_tokens() const;  // what `add_special_tokens` adds
 

@@ -41,7 +41,7 @@ forerun_folder(models forerun_layers)
 
 # No target reaches these, and they need more outside libraries.
 file(GLOB_RECURSE unused ${FORERUN_ROOT}/src/io/http*.cc ${FORERUN_ROOT}/src/io/hub*.cc
-                         ${FORERUN_ROOT}/src/text/grammar*.cc)
+                         ${FORERUN_ROOT}/src/io/link*.cc ${FORERUN_ROOT}/src/text/grammar*.cc)
 set_source_files_properties(${unused} PROPERTIES HEADER_FILE_ONLY ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 file(GLOB targets CONFIGURE_DEPENDS *_fuzz.cc)

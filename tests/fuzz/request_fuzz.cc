@@ -4,7 +4,9 @@
 #include <nlohmann/json.hpp>
 
 #include "harness.h"
+#include "io/link_rules.h"
 #include "io/request_json.h"
+#include "text/chat/content.h"
 #include "text/chat/renderer.h"
 #include "text/derive/derive_syntax.h"
 
@@ -31,6 +33,13 @@ void render(const Json& body) {
   const PromptText prompt = renderer.render(chat, rules, [](const std::string&) {});
   const std::vector<Token> tokens = tokenizer.encode(prompt.text, false, prompt.plain_offsets);
   FORERUN_CHECK(std::ranges::count(tokens, tokenizer.find("<s>").value_or(-1)) == 1);
+
+  // The server chooses a request's workers by holds_web_image(), so that must see every download.
+  renderer.render(
+      chat, rules, [](const std::string&) {},
+      [&](const std::optional<std::string>& file) {
+        FORERUN_CHECK(!is_web_link(file.value_or("")) || holds_web_image(body));
+      });
 }
 
 void run(std::string_view input) {

@@ -127,6 +127,15 @@ def test_truncation_keeps_the_start_and_the_special_tokens(forerun, request, tmp
         assert_same_vectors(embed(forerun, tmp_path, inputs, truncate_prompt_tokens=12), oracle.encode(TEXTS))
 
 
+@pytest.mark.full_size
+def test_the_end_of_a_truncated_text_is_not_tokenized(forerun, decoder, tmp_path):
+    save_embedder(decoder, tmp_path, "mean")
+    start = "a b " * 20
+    texts = [start, start + "a" * (4 << 20)]  # the tokenizer would refuse so long a word
+    short, long = embed(forerun, tmp_path, texts, truncate_prompt_tokens=12)
+    assert torch.equal(short, long)
+
+
 def test_a_bert_without_modules_and_with_the_first_names_is_pooled_by_the_mean(forerun, tmp_path):
     expected = SentenceTransformer(str(save_bert(tmp_path)), device="cpu").encode(TEXTS)
 

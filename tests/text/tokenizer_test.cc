@@ -55,6 +55,22 @@ std::vector<std::string> stream(Detokenizer detokenizer, const std::vector<Token
   return strings;
 }
 
+TEST(Tokenizer, EncodesTheStartOfATextExactly) {
+  const std::filesystem::path seeds =
+      std::filesystem::path(__FILE__).parent_path() / "../fuzz/seeds/tokenizer";
+  const std::string text = "<s> ab, the [SEP] a<s>b  é€ ab\n abab the end";
+  const std::vector<std::size_t> plain{text.find("<s>b")};
+  // Merging gives the added token "ab", which plain text must spell out.
+  const Tokenizer spelling = load(with_model(R"("added_tokens": [{"id": 2, "content": "ab", "special": true}],
+      "pre_tokenizer": {"type": "Split", "behavior": "Removed", "pattern": {"String": " "}})"));
+  EXPECT_THAT(spelling.encode_start("ab ab", 1, std::vector<std::size_t>{0, 3}), ElementsAre(0));
+  for (const char* name : {"byte_level.json", "metaspace.json", "word_piece.json"}) {
+    const Tokenizer tokenizer(seeds / name);
+    for (std::vector<Token> start = tokenizer.encode(text, false, plain); !start.empty(); start.pop_back())
+      EXPECT_EQ(tokenizer.encode_start(text, start.size(), plain), start) << name;
+  }
+}
+
 TEST(Tokenizer, NamesWhatItRefuses) {
   const std::pair<std::string, const char*> cases[] = {
       {with_model(R"("normalizer": {"type": "Precompiled"})"), R"(normalizer.type is "Precompiled")"},

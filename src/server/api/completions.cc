@@ -154,6 +154,8 @@ std::unique_ptr<Answer> answer_completion(Json body, const ServedModel& served) 
   if (prompts.size() * api_request.n > kMaxSequences)
     fail("the prompts times n are {}, and the most is {}; send several requests",
          prompts.size() * api_request.n, kMaxSequences);
+  if (prompts.size() > 1 && !api_request.requests[0].images.empty())
+    fail("images go with one prompt, and there are {}; send a request for each", prompts.size());
   if ((prompts.size() - 1) * repeated_bytes(api_request.requests[0]) > kMaxRepeatedBytes)
     fail(
         "the prediction, the grammar, the biases and the stops, once for each prompt, are over {} bytes; "

@@ -48,7 +48,15 @@ void add_item(const Fields& item, const Notify& notify, Json& messages) {
     const std::string name = full_name(item.text("namespace").value_or(""), item.required_text("name"));
     assistant_turn(messages, false)["tool_calls"].push_back(
         tool_call_json(item.text("call_id").value_or(""), name, arguments));
-  } else if (type == "function_call_output" || type == "custom_tool_call_output") {
+  } else if (type == "computer_call") {
+    Json arguments = Json::object();
+    for (const char* key : {"action", "actions"}) {
+      if (const Json* value = item.find(key)) arguments[key] = *value;
+    }
+    assistant_turn(messages, false)["tool_calls"].push_back(
+        tool_call_json(item.text("call_id").value_or(""), "computer", arguments));
+  } else if (type == "function_call_output" || type == "custom_tool_call_output" ||
+             type == "computer_call_output") {
     add_message(messages, "tool", content_of(item, "output", notify));
     messages.back()["tool_call_id"] = item.text("call_id").value_or("");
   } else if (type == "item_reference") {

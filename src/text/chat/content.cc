@@ -10,6 +10,7 @@
 #include "base/fail.h"
 #include "io/base64.h"
 #include "io/fields.h"
+#include "io/link_rules.h"
 #include "text/chat_template.h"
 #include "text/utf8.h"
 
@@ -84,11 +85,11 @@ Json readable_part_of(const Json& value) {
 // "image", "audio", "video" or "document", or empty for a part that is not a file.
 std::string_view kind_of(const Json& part) {
   static const std::map<std::string_view, std::string_view> kinds{
-      {"image", "image"},         {"image_url", "image"},           {"input_image", "image"},
-      {"image_file", "image"},    {"computer_screenshot", "image"}, {"audio", "audio"},
-      {"audio_url", "audio"},     {"input_audio", "audio"},         {"video", "video"},
-      {"video_url", "video"},     {"document", "document"},         {"file", "document"},
-      {"input_file", "document"}, {"resource", "document"}};
+      {"image", "image"},      {"image_url", "image"},           {"input_image", "image"},
+      {"image_file", "image"}, {"computer_screenshot", "image"}, {"audio", "audio"},
+      {"audio_url", "audio"},  {"input_audio", "audio"},         {"video", "video"},
+      {"video_url", "video"},  {"input_video", "video"},         {"document", "document"},
+      {"file", "document"},    {"input_file", "document"},       {"resource", "document"}};
   const auto found = kinds.find(string_at(part, "type"));
   return found != kinds.end() ? found->second : "";
 }
@@ -99,6 +100,14 @@ const Json& file_in(const Json& part) {
   return part.contains("source")                         ? part["source"]
          : part.contains(type) && part[type].is_object() ? part[type]
                                                          : part;
+}
+
+// An image part's base64 or URL. Empty if it has neither.
+std::string_view source_of(const Json& part) {
+  for (const char* key : {"data", "url", "image_url", "image"}) {
+    if (const std::string_view source = string_at(file_in(part), key); !source.empty()) return source;
+  }
+  return "";
 }
 
 std::string text_of_part(const Json& part, const Notify& notify, const ReadImage& read_image) {
@@ -133,18 +142,25 @@ bool holds_image(const Json& content) {
                             : kind_of(content) == "image";
 }
 
+bool holds_web_image(const Json& value) {
+  if (kind_of(value) == "image" && is_web_link(source_of(value))) return true;
+  return value.is_structured() && std::any_of(value.begin(), value.end(), holds_web_image);
+}
+
+std::string file_or_link(std::string_view source) {
+  if (is_link(source)) return std::string(source);
+  std::optional<std::string> bytes = decode_base64(source);
+  if (!bytes && source.starts_with("data:")) fail("its data is not valid base64; encode the file again");
+  if (!bytes) fail("it is not base64, or a data, http, https or file URL; send it as one of those");
+  if (is_link(*bytes)) fail("its data is a link in base64; send the link as it is");
+  return *std::move(bytes);
+}
+
 std::optional<std::string> image_file_of(const Json& part) {
   if (part.size() == 1) return std::nullopt;
-  const Json& file = file_in(part);
-  std::string_view data = string_at(file, "data");
-  for (const char* key : {"url", "image_url", "image"}) {
-    if (string_at(file, key).starts_with("data:")) data = string_at(file, key);
-  }
-  if (data.empty())
-    fail("it is a link or a file id, which Forerun does not fetch; send it as a data URL or base64");
-  std::optional<std::string> bytes = decode_base64(data);
-  if (!bytes) fail("its data is not valid base64; encode the file again");
-  return bytes;
+  const std::string_view source = source_of(part);
+  if (source.empty()) fail("it has no data or URL, and Forerun stores no files for ids; send a data URL");
+  return file_or_link(source);
 }
 
 std::string text_of_content(const Json& content, const Notify& notify, const ReadImage& read_image) {

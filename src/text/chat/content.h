@@ -21,8 +21,12 @@ using ReadImage = std::function<std::string(const Json& part)>;
 std::string text_of_content(const Json& content, const Notify& notify, const ReadImage& read_image = {});
 
 bool holds_image(const Json& content);
-// The bytes of an image part's file, or nullopt for the bare {"type": "image"}. Throws if the part does not
-// hold its file. The errors read well after a prefix such as "image 2: ".
+// Whether an image part at any depth of `value` has an http or https link.
+bool holds_web_image(const Json& value);
+// Decodes a data URL or base64, and returns a link as it is; is_link() tells the results apart. The errors of
+// this function and the next read well after a prefix such as "image 2: ".
+std::string file_or_link(std::string_view source);
+// The file_or_link() of an image part, or nullopt for the bare {"type": "image"}.
 std::optional<std::string> image_file_of(const Json& part);
 
 // Whether any part is not plain text, such as a document or a search result, which the sender did not write.

@@ -106,7 +106,7 @@ ReadImage image_reader(const Json& messages, std::size_t index, const AddImage& 
       throw;
     } catch (const Error& error) {
       if (role == "user" && is_newest(messages, index))
-        fail("image {} of the last user message: {}", number, error.what());
+        fail("image {} of the last user message: {}", number, OptionText::of(error));
       notify("a conversation's image is replaced by a note, since it cannot be read");
       return fmt::format("[image left out: {}]", error.what());
     }

@@ -9,8 +9,8 @@
 
 namespace forerun {
 
-// Takes the file of a conversation's next image, or nullopt if the part is a bare {"type": "image"}. It
-// throws an Error to refuse the image.
+// Takes the file or the link of a conversation's next image, or nullopt if the part is a bare
+// {"type": "image"}. It throws an Error to refuse the image.
 using AddImage = std::function<void(std::optional<std::string> file)>;
 
 // Checks messages as OpenAI's clients send them, and rewrites them as chat templates expect them: the content

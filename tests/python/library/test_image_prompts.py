@@ -9,15 +9,21 @@ def test_chat_and_generate_read_images(forerun, tmp_path):
     save_smolvlm(tmp_path)
     image, settings = picture(1), {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
     [expected] = forerun.answers(tmp_path, [{"messages": [turn(image, "Hi")]} | settings], "--device", "cpu")
-    llm, params = LLM(tmp_path, device="cpu"), SamplingParams(**settings)
+    llm, params = LLM(tmp_path, device="cpu", allowed_local_media_path=tmp_path), SamplingParams(**settings)
+    image.save(tmp_path / "photo.png")
+    link = {"type": "image_url", "image_url": {"url": (tmp_path / "photo.png").as_uri()}}
     parts = [{"type": "image_pil", "image_pil": image}, {"type": "text", "text": "Hi"}]
     prompts = [
         {"prompt": "user:<image>Hi<end>\nassistant:", "multi_modal_data": {"image": given}}
         for given in (image, [file_of(image)])
     ]
     outputs = llm.chat([[turn(image, "Hi")], [{"role": "user", "content": parts}]], params)
+    outputs += llm.chat([{"role": "user", "content": [link, parts[1]]}], params)
     outputs += llm.generate(prompts, params)
-    assert [list(output.outputs[0].token_ids) for output in outputs] == [expected["token_ids"]] * 4
+    assert [list(output.outputs[0].token_ids) for output in outputs] == [expected["token_ids"]] * 5
+    for hosts, message in [("a.test", "a list of strings"), (["*"], "allowed_media_domains has")]:
+        with pytest.raises(Error, match=message):
+            LLM(tmp_path, allowed_media_domains=hosts)
     for media, message in [({"audio": []}, "only images"), ({"image": "cat.png"}, "a Pillow image")]:
         with pytest.raises(Error, match=message):
             llm.generate({"prompt": "<image>", "multi_modal_data": media})
