@@ -81,8 +81,11 @@ struct EngineOptions {
   std::string task = "auto";  // as the model's files say, or "generate", "embed", "rerank"
 
   bool language_model_only = false;  // leaves the vision tower out, so the model reads only text
-  std::optional<int>
-      image_max_tokens;  // about the most tokens of one picture; unset for the model's own limit
+  // Pictures are scaled to about this many tokens at most. Unset, the model's files give the limit.
+  std::optional<int> image_max_tokens;
+  // What an image's link may name. By default, no link is read.
+  std::vector<std::string> allowed_media_domains;  // for http and https URLs: HOST, or HOST:PORT
+  std::string allowed_local_media_path;            // for file URLs: a folder
 };
 
 struct EngineInfo {

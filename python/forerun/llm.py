@@ -62,6 +62,8 @@ class LLM:
         enable_prefix_caching: bool = True,
         language_model_only: bool = False,
         image_max_tokens: int | None = None,
+        allowed_media_domains: Sequence[str] | None = None,
+        allowed_local_media_path: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,
