@@ -111,7 +111,8 @@ std::vector<PoolingRunner::Pooled> PoolingRunner::step() {
   causal.runs = whole.runs = causal.runs.first(pooled.rows);
   causal.rows = causal.rows.first(rows);
   whole.rows = whole.rows.first(rows);
-  causal.prefill_rows = rows;  // not in `whole`: a GPU's prefill kernel assumes that positions ascend
+  causal.prefill_rows = rows;
+  whole.shares_keys = true;
 
   model_.stack().enqueue(LayOutPromptsOp{buffers_.tokens, causal, whole});
   model_.forward(causal, whole, buffers_.token_types, buffers_.memory);

@@ -87,8 +87,9 @@ struct Batch {
   DeviceTable<int> blocks;      // the block tables, by slot
   bool is_split = false;  // context parallelism: other ranks have the other rows, whose KV is stored here too
   Ancestry ancestry;
-  int prefill_rows = 0;   // about this many rows are in prefill chunks; a GPU picks its kernels by it
-  bool is_small = false;  // see kShortContext; a GPU picks its kernels by this too
+  int prefill_rows = 0;      // about this many rows are in prefill chunks; a GPU picks its kernels by it
+  bool is_small = false;     // see kShortContext; a GPU picks its kernels by this too
+  bool shares_keys = false;  // all rows of a run see the same keys, as in an encoder; a GPU picks by this too
   ImageGrids images;
 };
 

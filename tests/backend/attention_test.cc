@@ -91,7 +91,13 @@ class Layer {
     };
     if (separate_queries) rope_and_store(heads.queries, 0);
     rope_and_store(separate_queries ? 0 : heads.queries, heads.kv);
-    if (!store_only) backend.enqueue(AttentionOp{queries_, seen, batch_, space, out});
+    Batch attended = batch_;
+    if (is_bidirectional) {
+      attended = {batch_.runs, arena.span<Row>(rows), arena.table<int>(rows, kNearKeys), {}, batch_.blocks};
+      attended.shares_keys = shares_keys;
+      backend.enqueue(LayOutPromptsOp{arena.span<Token>(rows), batch_, attended});
+    }
+    if (!store_only) backend.enqueue(AttentionOp{queries_, seen, attended, space, out});
     return download_rows(backend, out.first(store_only ? 1 : rows - padding));
   }
 
@@ -121,6 +127,8 @@ class Layer {
 
   int cache_layer = 0;
   bool is_small = false;
+  bool is_bidirectional = false;
+  bool shares_keys = false;
   bool separate_queries = false;  // one op rotates the queries, and another stores the keys and values
 
  private:
@@ -155,6 +163,22 @@ FORERUN_CONFORMANCE_TEST(AttentionOp, MatchesThePlainFormulaInAMixedBatch) {
       return layer.run({tree, prefilling(b, 3, 37), prefilling(a, 0, 1)}, false, 4);
     };
     EXPECT_LE(relative_error(run(backend()), run(*reference_)), tolerance(backend())) << shape.heads.head_dim;
+  }
+}
+
+TEST_P(AttentionOpTest, AttendsInBothDirectionsWithTheSameBitsInEitherKernel) {
+  std::mt19937 random(8);
+  for (const Heads heads : {Heads{3, 3, 72}, Heads{2, 2, 32}, Heads{6, 2, 128}, Heads{2, 1, 256}}) {
+    const std::vector<Token> tokens = random_tokens(421, kVocabulary, random);
+    const auto run = [&](Backend& on, bool shares_keys) {
+      Layer layer(on, {heads}, 3, 421);
+      layer.is_bidirectional = true;
+      layer.shares_keys = shares_keys;
+      return layer.run({prefilling(tokens, 0, 421), prefilling(tokens, 0, 5), prefilling(tokens, 0, 144)});
+    };
+    const Rows shared = run(backend(), true);
+    EXPECT_LE(relative_error(shared, run(*reference_, false)), tolerance(backend())) << heads.head_dim;
+    EXPECT_EQ(shared, run(backend(), false)) << heads.head_dim;
   }
 }
 

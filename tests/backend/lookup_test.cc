@@ -11,11 +11,12 @@ namespace {
 using Paths = std::set<std::vector<Token>>;
 
 // Returns each part's draft tree as its set of root-to-leaf paths, without the root.
-std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts) {
+std::vector<Paths> propose(Backend& backend, const std::vector<Part>& parts, Token placeholder = -1) {
   const auto longest =
       std::ranges::max(parts, {}, [](const Part& part) { return part.tokens.size(); }).tokens.size();
   Stage stage(backend, static_cast<int>(parts.size()), static_cast<int>(longest));
   stage.lay_out(parts);
+  stage.sequences.placeholder = placeholder;
   backend.enqueue(LookupOp{stage.sequences, stage.seqs, stage.trees, stage.control});
   std::vector<Paths> proposals;
   for (const DraftTree& tree : download(backend, stage.trees)) {
@@ -45,6 +46,7 @@ FORERUN_CONFORMANCE_TEST(LookupOp, GuessesWhatFollowedTheSameTokens) {
   const std::vector<Token> copy{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 0, 1, 2, 3, 4, 5, 6};
   EXPECT_EQ(guesses(limited(copy, 4, 63)), (Paths{{7, 8, 9}}));
   EXPECT_EQ(guesses(limited(copy, 64, 2)), (Paths{{7, 8}}));
+  EXPECT_EQ(propose(backend(), {limited(copy, 64, 63)}, /*placeholder=*/9)[0], (Paths{{7, 8}}));
   EXPECT_EQ(guesses(limited(copy, 64, 0)), Paths());
   EXPECT_EQ(guesses(limited({1, 2, 3, 4}, 64, 63)), Paths());
   EXPECT_EQ(guesses(limited({5}, 64, 63)), Paths());

@@ -13,7 +13,7 @@ from test_ranks import Ranks
 from tiny_models import copy_model, edit_json
 from vision_models import VISION_FAMILIES, VisionOracle, picture, request, save_vision_model, turn
 
-SHAPES = [(60, 90), (300, 41), (130, 130), (1, 1), (5, 590), (104, 136)]
+SHAPES = [(60, 90), (300, 41), (130, 130), (1, 17), (5, 590), (104, 136)]
 CASES = [(picture(seed, *shape), "What is it?") for seed, shape in enumerate(SHAPES)]
 CASES += [("Compare\n", picture(10), "\nwith ", picture(11, 90, 40), picture(10)), ("No picture.",)]
 PLAIN = ["--draft", "none", "--max-batch", 1, "--no-prefix-cache"]
@@ -78,12 +78,16 @@ def text_model_of(folder, name):
 
 
 def save_drafter(kind, folder, name, other):
-    target, favourites = text_model_of(folder, name), [0, 1, 2, 3]
+    target = text_model_of(folder, name)
     if kind == "eagle":
-        return Eagle(aux_layers=(0, 1, 2)).draw(target, favourites).save(folder / "drafter", "speculators")
+        return (
+            Eagle(aux_layers=(0, 1, 2), reduced=False)
+            .draw(target, [])
+            .save(folder / "drafter", "speculators")
+        )
     if kind == "dspark":
-        block = Block(markov="vanilla", aux_layers=(1, 2), reduced=True)
-        return block.draw(target, favourites).save(folder / "drafter")
+        block = Block(markov="vanilla", aux_layers=(1, 2))
+        return block.draw(target, []).save(folder / "drafter")
     if kind == "mtp":
         head = {"mtp." + key: values.bfloat16() for key, values in QwenHead(target).state_dict().items()}
         edit_tensors(folder, lambda own: own | head)

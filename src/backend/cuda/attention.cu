@@ -79,7 +79,7 @@ void run(Stream& stream, const AttentionOp& op) {
   args.parts = args.spread ? max_segments(space) + 1 : 1;
   if (is_large_head(stream, heads)) return attend_large_head(stream, args);
   // Trees have other near keys in every row, which the merge kernel fetches faster.
-  const bool is_mostly_prefill = 2 * batch.prefill_rows > batch.rows.size;
+  const bool is_mostly_prefill = batch.shares_keys || 2 * batch.prefill_rows > batch.rows.size;
   args.finishes =
       !args.spread && !heads.is_int8 &&
       (lines == kWideLines ? is_mostly_prefill : batch.rows.size <= kMaxRowsToFinish * batch.runs.size);

@@ -45,7 +45,8 @@ VisionTower::Memory::Memory(Arena& arena, const VisionTower& tower, int max_rows
   batch = {.runs = arena.span<SequenceRows>(ceil_div(patches, tower.chunk_patches())),
            .rows = arena.span<Row>(patches),
            .near_cells = arena.table<int>(patches, kNearKeys),
-           .blocks = {arena.copy_of(blocks).data, static_cast<int>(blocks.size())}};
+           .blocks = {arena.copy_of(blocks).data, static_cast<int>(blocks.size())},
+           .shares_keys = true};
   queries = arena.matrix(backend.traits().queries, patches, c.heads.queries * c.heads.stride);
   rotations = arena.matrix(DType::kF32, patches, c.heads.head_dim);
   kv.heads = c.heads;

@@ -25,6 +25,7 @@ struct Job {
   int far_end;
   bool has_new_keys;  // among the far ones
   bool is_prefill;
+  bool shares_keys;           // as in Batch; all rows then count as row 0 among the near keys
   int2 spans[kWideLines];     // Line::span_of()
   uchar2 places[kWideLines];  // each line's row in the job, and its head in the group
   int first_head;
@@ -32,8 +33,9 @@ struct Job {
   // In a tree, each row has its own lines in a tile of near keys. In prefill the rows' keys overlap, and a
   // tile has whole KV blocks.
   __device__ int rows_in_near_tile(int keys) const {
-    return is_prefill ? keys - 2 * kNearKeys : keys / kNearKeys;
+    return shares_keys ? kWideLines : is_prefill ? keys - 2 * kNearKeys : keys / kNearKeys;
   }
+  __device__ int near_row(int row) const { return shares_keys ? min(row, 0) : row; }
   __device__ int near_stride() const { return is_prefill ? 1 : kNearKeys; }
   __device__ int first_near_line() const { return is_prefill ? (spans[0].y + 1) % kBlockTokens : 0; }
 
@@ -172,6 +174,7 @@ class Producer {
       job.first_head = rows.kv_head * group, job.far_begin = begin, job.far_end = end;
       job.has_new_keys = round_up(end, int{kBlockTokens}) > rows.run.cached;
       job.is_prefill = rows.run.is_prefill;
+      job.shares_keys = args_.batch.shares_keys;
     }
     __syncwarp();
     return Spread ? Walk<kKeys>(begin, end, args_).goes_on() : rows.rows > 0;
@@ -224,7 +227,8 @@ class Producer {
   // These two fetch the near keys of the job's rows from `first` on.
   __device__ void fetch_near_of_chunk(const Job& job, int first, int half) {
     const int first_key = job.spans[0].y + first + 1 - kNearKeys - job.first_near_line();
-    const int end = job.spans[0].y + min(job.rows, first + job.rows_in_near_tile(kKeys));
+    const int end =
+        job.spans[0].y + job.near_row(min(job.rows, first + job.rows_in_near_tile(kKeys)) - 1) + 1;
     fetch_blocks(job, half, first_key, end - first_key, end, true);
   }
 

@@ -10,8 +10,11 @@ namespace forerun::cuda {
 namespace far {
 namespace {
 
-// One consumer warp's part of a job.
-template <int Width, bool Spread>
+// Vision towers have heads of 72, which the cache pads to 128. Their kernel skips the zeros beyond this.
+constexpr int kNarrowHead = 80;
+
+// One consumer warp's part of a job. It multiplies the first `Used` elements of each head.
+template <int Width, bool Spread, int Used>
 class Consumer {
  public:
   // `step` counts the block's KV tiles.
@@ -23,13 +26,13 @@ class Consumer {
     room_.queries.await_full(index);
     if constexpr (kQueriesInRegisters) {
 #pragma unroll
-      for (int step = 0; step < Width / 16; ++step) load_query(step, queries_[step]);
+      for (int step = 0; step < Used / 16; ++step) load_query(step, queries_[step]);
       room_.queries.release(index);
     }
     // Heads of 256 leave no shared memory for the fold. The block's part of the scratch stays in the L2
     // cache.
     float4* folds = kQueriesInRegisters ? room_.folded : args_.folds + blockIdx.x * kFoldQuads<Width>;
-    Folded<Width> folded(folds + (threadIdx.x - kThreads));
+    Folded<Used> folded(folds + (threadIdx.x - kThreads));
     attend_far([&](int segment, bool is_last) {
       segment_.end_segment();
       if constexpr (Spread) {
@@ -42,7 +45,8 @@ class Consumer {
     if constexpr (!kQueriesInRegisters) room_.queries.release(index);
     if constexpr (!Spread) {
       const Line lines[] = {line(0), line(1)};
-      args_.finishes ? write_results(args_, lines, segment_) : segment_.store(args_, lines, 0);
+      args_.finishes ? write_results(args_, lines, segment_)
+                     : store_part<Width>(args_, lines, 0, 0, segment_);
     }
   }
 
@@ -54,10 +58,10 @@ class Consumer {
   static constexpr int kKeys = Room<Width>::kKeys;
   static constexpr int kSteps = kKeys / kTileKeys;
   // The elements of the near values whose sums fit in registers.
-  static constexpr int kNearWidth = kQueriesInRegisters ? Width : 64;
+  static constexpr int kNearWidth = kQueriesInRegisters ? Used : 64;
 
   __device__ Line line(int which) const { return job_.line(warp_ * 16 + which * 8 + lane() / 4); }
-  __device__ auto& value_sums() { return reinterpret_cast<float (&)[Width / 2]>(segment_.values); }
+  __device__ auto& value_sums() { return reinterpret_cast<float (&)[Used / 2]>(segment_.values); }
 
   // The A operand of 16 elements of the warp's queries.
   __device__ void load_query(int step, std::uint32_t (&a)[4]) const {
@@ -71,7 +75,7 @@ class Consumer {
     const std::uint64_t b = describe_operand(room_.tile(0, step_).base);
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < Width / 16; ++i) {
+    for (int i = 0; i < Used / 16; ++i) {
       if constexpr (kQueriesInRegisters) {
         wgmma_from_registers<0>(sums, queries_[i], b + Tile{}.at(0, 2 * i) / 16, i > 0);
       } else {
@@ -137,7 +141,7 @@ class Consumer {
   }
   __device__ void rescale(float2 factors) {
 #pragma unroll
-    for (int i = 0; i < Width / 2; ++i) value_sums()[i] *= i % 4 < 2 ? factors.x : factors.y;
+    for (int i = 0; i < Used / 2; ++i) value_sums()[i] *= i % 4 < 2 ? factors.x : factors.y;
   }
 
   __device__ void await_turn() const {
@@ -223,17 +227,19 @@ class Consumer {
     const int first_line = job_.first_near_line();
     const int in_tile = job_.rows_in_near_tile(kKeys);
     const Line lines[] = {line(0), line(1)};
-    const int rows[] = {lines[0].row - job_.first_row, lines[1].row - job_.first_row};
+    const int rows[] = {job_.near_row(lines[0].row - job_.first_row),
+                        job_.near_row(lines[1].row - job_.first_row)};
     for (int first = 0; first < job_.rows; first += in_tile, ++step_) {
-      const int begin = max(first, int{job_.places[warp_ * 16].x});
-      const int end = min(min(first + in_tile, job_.rows), job_.places[warp_ * 16 + 15].x + 1);
+      const int begin = job_.near_row(max(first, int{job_.places[warp_ * 16].x}));
+      const int end =
+          job_.near_row(min(min(first + in_tile, job_.rows) - 1, int{job_.places[warp_ * 16 + 15].x})) + 1;
       float scores[2][4] = {};
       room_.tiles[0].await_full(step_);
 #pragma unroll 2
       for (int row = begin; row < end; ++row) {
         float sums[2][4] = {};
 #pragma unroll
-        for (int step = 0; step < Width / 16; ++step) {
+        for (int step = 0; step < Used / 16; ++step) {
           auto& a = queries_[kQueriesInRegisters ? step : 0];
           if constexpr (!kQueriesInRegisters) load_query(step, a);
           const uint4 b = room_.tile(0, step_).as_keys(first_line + (row - first) * stride, step * 16);
@@ -260,7 +266,7 @@ class Consumer {
       const Fold folds[] = {{segment_.softmax[0], near[0]}, {segment_.softmax[1], near[1]}};
       room_.tiles[1].await_full(step_);
 #pragma unroll
-      for (int part = 0; part < Width; part += kNearWidth) {
+      for (int part = 0; part < Used; part += kNearWidth) {
         float values[kNearWidth / 8][4] = {};
 #pragma unroll 1
         for (int row = begin; row < end; ++row) {
@@ -289,12 +295,12 @@ class Consumer {
   const Job& job_;
   int warp_;
   unsigned& step_;
-  std::uint32_t queries_[kQueriesInRegisters ? Width / 16 : 1][4];
-  Partial<Width> segment_;
+  std::uint32_t queries_[kQueriesInRegisters ? Used / 16 : 1][4];
+  Partial<Used> segment_;
 };
 
 // The grid is (block, 1, worker).
-template <int Width, bool Spread>
+template <int Width, bool Spread, int Used = Width>
 __global__ void __launch_bounds__(3 * kThreads, 1)
     wide_attention_kernel(const __grid_constant__ WideArgs args) {
   extern __shared__ __align__(1024) unsigned char memory[];
@@ -316,7 +322,7 @@ __global__ void __launch_bounds__(3 * kThreads, 1)
     if (warp >= 4) asm volatile("bar.arrive 1, %0;" ::"n"(2 * kThreads) : "memory");  // the first turn
     unsigned step = 0;
     room.for_each_job([&](const Job& job, unsigned index) {
-      Consumer<Width, Spread>(args.attention, room, job, warp, step).run(index);
+      Consumer<Width, Spread, Used>(args.attention, room, job, warp, step).run(index);
     });
   }
 }
@@ -325,9 +331,12 @@ template <int Width>
 void launch_wide(Stream& stream, const AttentionArgs& attention) {
   const Matrix queries = attention.queries;
   const Heads heads = attention.cache.heads;
-  // The cache's size is not known here, and only the block tables say what is read.
+  const bool is_narrow = Width == kMaxTiledHeadDim && heads.head_dim <= kNarrowHead && attention.finishes;
+  // The cache's size is not known here, and only the block tables say what is read. What lies beyond a line's
+  // columns arrives as zeros.
   const WideArgs args{
-      describe_lines({attention.cache.data, INT_MAX, Width, Width}, sizeof(Bf16), kBlockTokens),
+      describe_lines({attention.cache.data, INT_MAX, is_narrow ? kNarrowHead : Width, Width}, sizeof(Bf16),
+                     kBlockTokens),
       describe_heads({queries.data, attention.batch.rows.size, heads.queries * Width, queries.stride}, Width,
                      heads.group(), kWideLines / heads.group()),
       attention, row_tiles(attention, kWideLines), stream.counters()};
@@ -336,6 +345,8 @@ void launch_wide(Stream& stream, const AttentionArgs& attention) {
       .grid = dim3(attention.spread ? jobs : lesser(jobs, stream.multiprocessors()), 1, attention.workers),
       .threads = 3 * kThreads,
       .shared_bytes = sizeof(Room<Width>)};
+  if (is_narrow)
+    return stream.launch<wide_attention_kernel<kMaxTiledHeadDim, false, kNarrowHead>>(shape, args);
   attention.spread ? stream.launch<wide_attention_kernel<Width, true>>(shape, args)
                    : stream.launch<wide_attention_kernel<Width, false>>(shape, args);
 }

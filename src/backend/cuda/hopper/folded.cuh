@@ -38,7 +38,7 @@ class Folded {
 
  private:
   __device__ void fold_in(const RunningMix<Width>& segment, auto keep) {
-    constexpr int kAtOnce = 8;  // loads in flight
+    constexpr int kAtOnce = Width % 64 == 0 ? 8 : Width / 16;  // loads in flight
     const Fold first(softmax_[0], segment.softmax[0]);
     const Fold second(softmax_[1], segment.softmax[1]);
     if (is_empty_) {
