@@ -81,6 +81,7 @@ struct EngineOptions {
   std::string task = "auto";  // as the model's files say, or "generate", "embed", "rerank"
 
   bool language_model_only = false;  // leaves the vision tower out, so the model reads only text
+  std::string mmproj;                // a GGUF model's vision tower; by default, the file beside the model
   // Pictures are scaled to about this many tokens at most. Unset, the model's files give the limit.
   std::optional<int> image_max_tokens;
   // What an image's link may name. By default, no link is read.

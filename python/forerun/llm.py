@@ -64,6 +64,7 @@ class LLM:
         image_max_tokens: int | None = None,
         allowed_media_domains: Sequence[str] | None = None,
         allowed_local_media_path: str | os.PathLike[str] | None = None,
+        mmproj: str | os.PathLike[str] | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,

@@ -1,39 +1,18 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <cstring>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/fail.h"
-#include "checkpoint/gguf_blocks.h"
+#include "checkpoint/gguf_values.h"
 #include "checkpoint/tensors.h"
 #include "io/gguf/tensor_map.h"
 
 namespace forerun {
 namespace {
-
-// Drops the outer dimensions of size 1, which GGUF files may leave out.
-std::vector<std::int64_t> squeezed(std::vector<std::int64_t> shape) {
-  shape.erase(std::remove(shape.begin(), shape.end() - 1, 1), shape.end() - 1);
-  return shape;
-}
-
-// A vector may be stored in any shape, as Mamba's are in a column or in a row for each group.
-bool has_shape(const gguf::Tensor& tensor, const std::vector<std::int64_t>& shape) {
-  return shape.size() == 1 ? elements_in(tensor.shape) == shape[0]
-                           : squeezed(tensor.shape) == squeezed(shape);
-}
-
-constexpr std::array<std::string_view, 3> kGgufFloats{"F32", "F16", "BF16"};
-
-const BlockCoding* coding_of(const gguf::Tensor& tensor) {
-  const auto found = std::ranges::find(block_codings(), tensor.type.name, &BlockCoding::type);
-  return found == block_codings().end() ? nullptr : &*found;
-}
 
 // Reorders the columns of `count` rows in place. See gguf::Layout::stored_inputs.
 template <class T>
@@ -87,7 +66,7 @@ class GgufTensors final : public Tensors {
                                                                                : Json()),
         notify_(notify ? each_once(notify) : [](const std::string&) {}) {
     for (const auto& [name, tensor] : file_.tensors()) {
-      if (!may_stay_unused(name) && tensor.type.name != "I32") require_weights(name, tensor);
+      if (!may_stay_unused(name) && tensor.type.name != "I32") require_weights(file_, name, tensor);
     }
     if (!architecture_.reads_mtp) set_mtp_aside();
   }
@@ -112,7 +91,11 @@ class GgufTensors final : public Tensors {
     const auto [tensors, layout] = take(name, shape.dims());
     std::vector<MatrixSource> parts;
     parts.reserve(tensors.size());
-    for (const gguf::Tensor* tensor : tensors) parts.push_back(as_stored(*tensor, name));
+    for (const gguf::Tensor* tensor : tensors) {
+      // MoE routers are in F32 in every file, so they get no notice.
+      if (stored_names(name)[0].find("ffn_gate_inp") == std::string::npos) note_rounding(*tensor, notify_);
+      parts.push_back(read_gguf_matrix(file_, *tensor));
+    }
     if (layout.transposes_first) parts = {transpose_each(parts[0], shape.cols), widened(parts[1])};
     MatrixSource source = concat_rows(std::move(parts));
     if (layout.stored_row) source = select_rows(std::move(source), shape.all_rows(), layout.stored_row);
@@ -124,7 +107,7 @@ class GgufTensors final : public Tensors {
     const auto [tensors, layout] = take(name, shape);
     std::vector<float> values;
     for (const gguf::Tensor* tensor : tensors)
-      std::ranges::copy(read_floats(*tensor, 0, elements_in(tensor->shape)), std::back_inserter(values));
+      std::ranges::copy(read_gguf_floats(file_, *tensor), std::back_inserter(values));
     if (layout.stored_row) {
       const std::vector<float> stored = values;
       const std::size_t cols = tensors.size() > 1 ? 1 : values.size() / shape[0];
@@ -169,8 +152,7 @@ class GgufTensors final : public Tensors {
       const auto covers = [&](const std::string& prefix) { return name.starts_with(prefix); };
       if (!covers(gguf::block_and_rest(prefix_).first)) continue;
       if (!taken_.contains(name) && !may_stay_unused(name) && std::ranges::none_of(ignored_, covers))
-        fail("{} has the tensor {}, for which its metadata has no place; use the model's safetensors",
-             file_.name(), name);
+        refuse_unused_tensor(file_, name);
     }
   }
 
@@ -181,11 +163,6 @@ class GgufTensors final : public Tensors {
   }
 
  private:
-  [[noreturn]] void refuse_missing(const std::string& name) const {
-    fail("{} lacks the tensor {}, which its metadata calls for; download or convert it again", file_.name(),
-         name);
-  }
-
   std::vector<std::string> stored_names(const std::string& name) const {
     return map_.stored_names(prefix_ + name);
   }
@@ -205,18 +182,10 @@ class GgufTensors final : public Tensors {
     return stored == gguf::kRopeDivisors || (!unread.empty() && stored.find(unread) != std::string::npos);
   }
 
-  void require_weights(const std::string& stored, const gguf::Tensor& tensor) const {
-    if (coding_of(tensor) != nullptr || std::ranges::count(kGgufFloats, tensor.type.name) > 0) return;
-    std::vector<std::string_view> supported(kGgufFloats.begin(), kGgufFloats.end());
-    for (const BlockCoding& coding : block_codings()) supported.push_back(coding.type);
-    fail("{}: {} is stored as {}, which is not supported; use a file with only these types: {}", file_.name(),
-         stored, tensor.type.name, fmt::join(supported, ", "));
-  }
-
   // Rows are whole blocks, so a part of a merged matrix can be read as a tensor of its own.
   const gguf::Tensor& take_from_merged(const std::string& stored, const std::vector<std::int64_t>& shape) {
     const std::optional<gguf::MergedMatrix> merged = map_.find_merged(stored);
-    if (!merged) refuse_missing(stored);
+    if (!merged) refuse_missing_tensor(file_, stored);
     gguf::Tensor part = *file_.find(merged->name);
     const std::int64_t all_rows = part.shape[0];
     const std::int64_t cut = merged->is_second ? all_rows - shape[0] : shape[0];
@@ -233,13 +202,9 @@ class GgufTensors final : public Tensors {
   }
 
   const gguf::Tensor& take_stored(const std::string& stored, const std::vector<std::int64_t>& shape) {
-    const gguf::Tensor* tensor = file_.find(stored);
-    if (tensor == nullptr) return take_from_merged(stored, shape);
-    if (!has_shape(*tensor, shape))
-      fail("{}: {} has the shape [{}], but the metadata implies [{}]; download or convert it again",
-           file_.name(), stored, fmt::join(tensor->shape, ", "), fmt::join(shape, ", "));
+    if (file_.find(stored) == nullptr) return take_from_merged(stored, shape);
     taken_.insert(stored);
-    return *tensor;
+    return require_tensor(file_, stored, shape);
   }
 
   GgufParts take(const std::string& name, const std::vector<std::int64_t>& shape) {
@@ -252,7 +217,7 @@ class GgufTensors final : public Tensors {
     std::int64_t elements = 0;
     for (std::size_t i = 0; i < names.size(); ++i) {
       parts.tensors.push_back(&take_stored(names[i], shapes[i]));
-      require_weights(names[i], *parts.tensors[i]);
+      require_weights(file_, names[i], *parts.tensors[i]);
       elements += elements_in(shapes[i]);
     }
     // The parts' shapes come from this file's metadata, which in a drafter's file may not be the model's.
@@ -260,56 +225,6 @@ class GgufTensors final : public Tensors {
       fail("{}: {} do not make up a tensor of the shape [{}]; use a file that was made for this model",
            file_.name(), fmt::join(names, " and "), fmt::join(shape, ", "));
     return parts;
-  }
-
-  // `start` and `count` are in values, and must cover whole blocks.
-  std::vector<std::uint8_t> read_bytes(const gguf::Tensor& tensor, std::size_t start,
-                                       std::size_t count) const {
-    const gguf::Type& type = tensor.type;
-    std::vector<std::uint8_t> bytes(count / type.block_values * type.block_bytes);
-    file_.read(tensor, start / type.block_values * type.block_bytes,
-               std::as_writable_bytes(std::span(bytes)));
-    return bytes;
-  }
-
-  std::vector<float> read_floats(const gguf::Tensor& tensor, std::size_t start, std::size_t count) const {
-    const std::vector<std::uint8_t> bytes = read_bytes(tensor, start, count);
-    std::vector<float> values(count);
-    if (const BlockCoding* coding = coding_of(tensor)) {
-      CodeBuffer buffer(count);
-      coding->decode(bytes, buffer.rows());
-      for (std::size_t i = 0; i < count; ++i) values[i] = buffer.value(i);
-    } else if (tensor.type.name == "F32") {
-      std::memcpy(values.data(), bytes.data(), bytes.size());
-    } else {
-      const bool ieee = tensor.type.name == "F16";
-      for (std::size_t i = 0; i < count; ++i) {
-        const std::uint16_t half = bytes[2 * i] | bytes[2 * i + 1] << 8;
-        values[i] = ieee ? half_to_float(half) : to_float({half});
-      }
-    }
-    return values;
-  }
-
-  MatrixSource as_stored(const gguf::Tensor& tensor, const std::string& name) const {
-    const auto cols = static_cast<int>(tensor.shape.back());
-    const auto rows = static_cast<int>(elements_in(tensor.shape) / cols);
-    const std::size_t width = cols;
-    if (const BlockCoding* coding = coding_of(tensor)) {
-      const CodeReader read = [=, this, &tensor](int first, int count, CodeRows out) {
-        coding->decode(read_bytes(tensor, first * width, count * width), out);
-      };
-      return {.rows = rows, .cols = cols, .values = widened(read, cols), .codes = {{coding->format, read}}};
-    }
-    // MoE routers are in F32 in every file, so they get no notice.
-    if (tensor.type.name != "BF16" && stored_names(name)[0].find("ffn_gate_inp") == std::string::npos)
-      notify_(fmt::format("weights that are stored as {} are rounded to bf16", tensor.type.name));
-    return {rows, cols, [=, this, &tensor](int first, int count, Bf16* out) {
-              const std::span target(out, count * width);
-              if (tensor.type.name == "BF16")
-                return file_.read(tensor, first * width * sizeof(Bf16), std::as_writable_bytes(target));
-              std::ranges::transform(read_floats(tensor, first * width, target.size()), out, to_bf16);
-            }};
   }
 
   gguf::File file_;

@@ -117,6 +117,9 @@ std::unique_ptr<Tensors> open_stored_tensors(const std::filesystem::path& folder
 // Gives a GGUF file's tensors their Hugging Face names and layouts. `prefix` is empty or a layer's.
 std::unique_ptr<Tensors> open_gguf_tensors(const std::filesystem::path& path, const Notify& notify,
                                            const std::string& prefix);
+// Adds the vision tower in `mmproj`, under its Hugging Face names, to the tensors of the GGUF file `model`.
+std::unique_ptr<Tensors> with_mmproj(std::unique_ptr<Tensors> text, const std::filesystem::path& model,
+                                     const std::filesystem::path& mmproj, const Notify& notify);
 
 // Random weights for tests and benchmarks: matrices scaled by 1 / sqrt(cols), norms around 1 and biases
 // around 0. `format` is that of the layers' matrices; kCodes stands for experts in MXFP4.

@@ -190,14 +190,16 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"--runner --convert", kValue, "", kRefuse, "use --task embed or --task rerank"},
     {"--pooling", kValue, "", kRefuse, "leave it out: the model's own files say how it pools"},
     {"--embedding --embeddings --rerank --reranking", kNothing, "", kNote, "the model's files or --task choose the task"},
-    {"-mm --mmproj", kValue, "", kRefuse, "leave it out: images need a model in safetensors"},
+    {"-mm", kValue, "", kRename, "--mmproj"},
+    {"-mmu --mmproj-url", kValue, "", kRefuse, "download the file, and give its path to --mmproj"},
+    {"--no-mmproj-auto", kNothing, "", kRename, "--no-mmproj"},
     {"--mm-processor-kwargs", kJson, "{}", kAccept},
     {"--mm-processor-kwargs", kJson, "", kNote, "the model's files and --image-max-tokens say how images are resized"},
     {"--image-max-tokens", kValue, "-1", kAccept},
     {"--image-min-tokens", kValue, "", kNote, "the model's own files say how images are resized"},
     {"--limit-mm-per-prompt", kJson, "", kNote, "only the context limits images; --language-model-only turns them off"},
     {"--mm-encoder-tp-mode --mm-processor-cache-type --mm-processor-cache-gb", kValue, "", kAccept},
-    {"--mmproj-offload --no-mmproj-offload --disable-mm-preprocessor-cache", kNothing, "", kAccept},
+    {"--mmproj-auto --mmproj-offload --no-mmproj-offload --disable-mm-preprocessor-cache", kNothing, "", kAccept},
 
     // HTTP and logs.
     {"-a --alias", kValue, "", kRenameEach, "--served-model-name"},

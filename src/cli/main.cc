@@ -88,6 +88,7 @@ void add_cache_flags(CLI::App& command, EngineOptions& options) {
       ->delimiter(',');
   command.add_option("--allowed-local-media-path", options.allowed_local_media_path,
                      "A folder that file:// links to images may name (default: none)");
+  command.add_option("--mmproj", options.mmproj, "A GGUF model's vision tower (default: the file beside it)");
   command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
   command.add_option("--kv-cache-tokens", options.kv_cache_tokens,

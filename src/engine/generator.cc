@@ -11,16 +11,20 @@ namespace forerun {
 namespace {
 
 // If the model reads images, adds its tower to `folder` and its image processor to `text`. A tower that
-// cannot run does not keep the model from reading text.
+// cannot run does not keep the model from reading text, unless it is in an mmproj file: Sources decides that.
 ModelFolder with_images(ModelFolder folder, const EngineOptions& options, ModelText& text,
                         const Notify& notify) {
-  if (options.language_model_only || !text.tokenizer()) return folder;
+  if (options.language_model_only || (!text.tokenizer() && options.mmproj.empty())) return folder;
   try {
     if (const std::optional<VisionFiles> files = find_vision_files(options)) {
       folder.spec.tower = std::make_shared<const TowerConfig>(
           text.read_images(read_vision_spec(*files, folder.spec.config, options.image_max_tokens)));
     }
   } catch (const Error& error) {
+    if (!options.mmproj.empty()) {
+      if (std::string_view(error.what()).starts_with(options.mmproj)) throw;
+      fail("{}: {}", options.mmproj, OptionText::of(error));
+    }
     notify(fmt::format("the model runs without images: {}", error.what()));
   }
   return folder;

@@ -27,7 +27,25 @@ class LocalSource final : public Source {
   fs::path headers() override { return path_; }
   fs::path complete() override { return path_; }
 
+  // The names are paths. Repositories keep a split model in a folder that is named only for its quantisation,
+  // and the mmproj files one level up.
+  Neighbours neighbours() override {
+    Neighbours near;
+    const fs::path folder = fs::absolute(path_).lexically_normal().parent_path();
+    add_files(path_.has_parent_path() ? path_.parent_path() : ".", near.names);
+    if (gguf::mmprojs_among(near.names).empty() && gguf::model_words(folder.filename()).empty())
+      add_files(folder.parent_path(), near.names);
+    return near;
+  }
+
  private:
+  static void add_files(const fs::path& folder, std::vector<std::string>& paths) {
+    std::error_code error;
+    for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+      if (std::error_code unread; entry->is_regular_file(unread)) paths.push_back(entry->path());
+    }
+  }
+
   fs::path path_;
 };
 

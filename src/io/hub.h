@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,17 @@ class Source {
   // Stage 2: also the tensors' names, types and shapes. Their values may read as zeros.
   virtual std::filesystem::path headers() = 0;
   virtual std::filesystem::path complete() = 0;
+
+  // The files in a GGUF model's folder or repository, among which its mmproj file may be.
+  struct Neighbours {
+    std::vector<std::string> names;
+    std::set<std::string> on_disk;  // those that need no download
+    bool is_whole = true;           // false if the hub could not be asked, so that only the cache was listed
+  };
+  virtual Neighbours neighbours() { return {}; }
+  // Stages 2 and 3 for one of those names. A header's path is valid as long as the source.
+  virtual std::filesystem::path neighbour_header(const std::string& name) { return neighbour(name); }
+  virtual std::filesystem::path neighbour(const std::string& name) { return name; }
 };
 
 // Access to the Hugging Face hub and its cache for one start-up. It resolves each branch or tag to a commit

@@ -84,10 +84,21 @@ std::vector<HubFile> HubRepo::look_up_briefly(const std::vector<std::string>& na
   return files;
 }
 
-const HubClient::Listing& HubRepo::list(const std::string& revision) {
+const HubClient::Listing& HubRepo::list(const std::string& revision,
+                                        std::optional<HubClient::RetryPolicy> policy) {
   if (const auto known = listings_.find(revision); known != listings_.end()) return known->second;
-  const HubClient::Listing listing = session_.client().list(id_, revision, retry_policy());
+  const HubClient::Listing listing = session_.client().list(id_, revision, policy.value_or(retry_policy()));
   return listings_[listing.commit] = listing;
+}
+
+std::optional<std::vector<std::string>> HubRepo::list_briefly() {
+  if (settings().offline || is_stale_) return std::nullopt;
+  if (is_updating()) return list(commit_).files;
+  try {
+    return list(commit_, HubClient::RetryPolicy::kBrief).files;
+  } catch (const Error&) {
+    return std::nullopt;  // a cached model must open without a network or a token
+  }
 }
 
 void HubRepo::fetch(const std::vector<HubFile>& files) {

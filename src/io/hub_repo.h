@@ -61,7 +61,10 @@ class HubRepo {
                                  std::optional<HubClient::RetryPolicy> policy = {});
   // Returns the files that exist, or none if the hub does not answer promptly.
   std::vector<HubFile> look_up_briefly(const std::vector<std::string>& names);
-  const HubClient::Listing& list(const std::string& revision);
+  const HubClient::Listing& list(const std::string& revision,
+                                 std::optional<HubClient::RetryPolicy> policy = {});
+  // The names of the commit's files. Nullopt if the hub does not answer promptly, unless this is an update.
+  std::optional<std::vector<std::string>> list_briefly();
 
   // Downloads the files, and links them into the snapshot only once all have arrived and match their digests.
   void fetch(const std::vector<HubFile>& files);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <utility>
 
 #include "base/fail.h"
@@ -205,6 +206,32 @@ class GgufSource final : public HubSource {
 
   fs::path configs() override { return headers(); }
 
+  // The cache records a commit without any mmproj file, so that later starts need not list it.
+  Neighbours neighbours() override {
+    constexpr const char* kAnyMmproj = "mmproj";
+    const std::string own = commit();
+    if (cache_.known_absent(own, kAnyMmproj)) return {};
+    std::vector<std::string> cached = cache_.files(own);
+    std::erase_if(cached, [&](const std::string& name) { return !cache_.has(own, name); });
+    const std::optional<std::vector<std::string>> listed = repo_.list_briefly();
+    if (listed && gguf::mmprojs_among(*listed).empty()) cache_.mark_absent(own, kAnyMmproj);
+    return {listed.value_or(cached), {cached.begin(), cached.end()}, listed.has_value()};
+  }
+
+  fs::path neighbour_header(const std::string& name) override {
+    const std::string own = commit();
+    const std::vector<std::string> missing = missing_among(own, gguf::parts_of(name));
+    if (missing.empty() || repo_.settings().offline) return cache_.snapshot(own) / name;
+    const auto preview = previews_.try_emplace({own, name}, repo_, own, look_up_parts(own, name)).first;
+    return preview->second.folder() / name;
+  }
+
+  fs::path neighbour(const std::string& name) override {
+    const std::string own = commit();
+    repo_.fetch(look_up_parts(own, name));
+    return cache_.snapshot(own) / name;
+  }
+
  private:
   std::string first_missing(const std::string& commit) const override {
     return cached_file(commit).empty() ? fmt::format("the whole {} file", quant_) : "";
@@ -221,8 +248,13 @@ class GgufSource final : public HubSource {
   void fetch_configs(const std::string&) override {}
 
   std::vector<HubFile> look_up_weights(const std::string& commit) override {
+    return look_up_parts(commit, first_part(commit));
+  }
+
+  // The parts of one GGUF file that the snapshot lacks.
+  std::vector<HubFile> look_up_parts(const std::string& commit, const std::string& first) {
     std::vector<HubFile> parts;
-    for (const std::string& name : missing_among(commit, gguf::parts_of(first_part(commit)))) {
+    for (const std::string& name : missing_among(commit, gguf::parts_of(first))) {
       const std::optional<HubFile> part = repo_.look_up(commit, name);
       if (!part) fail("{} lacks {}; choose another revision or quantisation", repo_.id().repo, name);
       parts.push_back(*part);
@@ -251,6 +283,7 @@ class GgufSource final : public HubSource {
   }
 
   std::string quant_;
+  std::map<std::pair<std::string, std::string>, HeaderPreview> previews_;  // by commit and name
 };
 
 class NamedFilesSource final : public HubSource {

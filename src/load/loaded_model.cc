@@ -50,6 +50,8 @@ LoadedModel::LoadedModel(EngineOptions options, const DeviceContext& device, Mod
       device_(device),
       folder_(std::move(folder)),
       tensors_(weights ? std::move(weights) : open_stored_tensors(folder_.path, Role::kTarget, notify_)) {
+  if (!options_.mmproj.empty())
+    tensors_ = with_mmproj(std::move(tensors_), folder_.path, options_.mmproj, notify_);
   if (!options_.lora.empty())
     tensors_ =
         apply_adapter(std::move(tensors_), options_.lora, notify_, options_.threads.value_or(usable_cores()));

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "base/fail.h"
+#include "io/gguf/file.h"
 #include "load/device_context.h"
 #include "load/formats.h"
 #include "load/sizing.h"
@@ -31,6 +32,10 @@ void check_options(const EngineOptions& options) {
     fail("draft is \"{}\", but there is a draft function too; give only one", options.draft);
   if (options.draft_function && wants_ranks(options.parallel))
     fail("a draft function runs on one rank only; leave it or the parallel options out");
+  if (!options.mmproj.empty() && options.language_model_only)
+    fail("--mmproj names a vision tower, but --language-model-only leaves it out; give only one");
+  if (!options.mmproj.empty() && !gguf::is_file(options.mmproj))
+    fail("--mmproj is \"{}\", but must be the path of a GGUF file", options.mmproj);
   check_formats(options);
   link_rules_of(options);
   check_range("--draft-tokens", options.draft_tokens, 0, kMaxNodes - 1);

@@ -212,6 +212,7 @@ void check_options_for(Task task, const EngineOptions& options) {
   const bool names_drafter = options.draft != "auto" && options.draft != "none";
   for (const auto& [is_set, what] : {std::pair{wants_ranks(options.parallel), "several ranks"},
                                      {!options.lora.empty(), "--lora"},
+                                     {!options.mmproj.empty(), "--mmproj"},
                                      {names_drafter || options.draft_function, "a drafter"}}) {
     if (is_set) fail("a model that {} does not run with {}; leave that out", describe(task), what);
   }

@@ -10,8 +10,10 @@
 #include "io/gguf/file.h"
 #include "load/drafter_setup.h"
 #include "load/loaded_model.h"
+#include "load/mmproj_search.h"
 #include "load/model_text.h"
 #include "load/pooling_spec.h"
+#include "load/vision_files.h"
 
 namespace forerun {
 
@@ -39,7 +41,7 @@ void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& l
   if (ranks != nullptr) {
     load_together(*ranks, use);
   } else {
-    hub_.attempt([&] { use(fetch()); });
+    hub_.attempt([&] { fetch_and_use(use); });
   }
   hub_.move_refs();
 }
@@ -55,8 +57,8 @@ void Sources::load_together(Ranks& ranks, const std::function<void(const EngineO
             "the ranks have different revisions of the model, the adapter or the drafter from the hub; let "
             "every host reach the hub, or name the same commit on all as owner/name@commit");
     }
-    if (ranks.max_over_ranks<int>(hub_.has_updates()) == 0) return use(fetch());
-    const std::optional<std::string> error = try_together(ranks.world(), [&] { use(fetch()); });
+    if (ranks.max_over_ranks<int>(hub_.has_updates()) == 0) return fetch_and_use(use);
+    const std::optional<std::string> error = try_together(ranks.world(), [&] { fetch_and_use(use); });
     if (!error) return;
     hub_.drop_suspect(*error);
   }
@@ -71,7 +73,41 @@ EngineOptions Sources::fetch() {
   if (adapter_) local.lora = adapter_->complete();
   if (drafter_) local.draft = drafter_->complete();
   if (model_) local.model = model_->complete();
+  if (needs_.images && local.mmproj.empty() && gguf::is_file(local.model)) local.mmproj = fetch_mmproj(local);
   return local;
+}
+
+// A failed download fails an update, since the cached revision may read images.
+std::string Sources::fetch_mmproj(const EngineOptions& local) {
+  if (const auto known = found_mmprojs_.find(local.model); known != found_mmprojs_.end())
+    return known->second;
+  const Notify notify = each_once(notifier_of(options_));
+  std::string path;
+  if (!read_pooling_spec(local, [](const std::string&) {})) {
+    try {
+      path = find_mmproj(*model_, notify);
+    } catch (const Error& error) {
+      if (hub_.has_updates()) throw;
+      notify(fmt::format("images are off, since the mmproj file cannot be fetched: {}", error.what()));
+    }
+  }
+  return found_mmprojs_[local.model] = path;
+}
+
+// An mmproj file that was only found must not keep its model from running.
+void Sources::fetch_and_use(const std::function<void(const EngineOptions& local)>& use) {
+  EngineOptions local = fetch();
+  if (local.mmproj == options_.mmproj) return use(local);
+  const Notify notify = each_once(notifier_of(options_));
+  try {
+    use(local);
+    notify(fmt::format("reading images with {}", std::filesystem::path(local.mmproj).filename().string()));
+  } catch (const Error& error) {
+    if (std::string_view(error.what()).find(local.mmproj) == std::string_view::npos) throw;
+    notify(fmt::format("images are off, since the mmproj file does not load: {}", error.what()));
+    local.mmproj.clear();
+    use(local);
+  }
 }
 
 // Runs every check that needs only configs and headers, so that a mistake costs no download of weights. It
@@ -90,6 +126,7 @@ void Sources::check_before_download() {
   if (needs_.weights) {
     const ModelText text(std::filesystem::path(local.model), config.vocabulary, quiet, options_.chat_template,
                          options_.prompt_form);
+    if (!options_.mmproj.empty()) find_vision_files(local);
     if (gguf::is_file(local.model)) open_stored_tensors(local.model, Role::kTarget, quiet);
   }
   // Fetching the headers takes two HTTP requests for each shard, so it is done only when a check needs them.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -20,10 +21,13 @@ class Sources {
     bool weights = true;
     std::optional<DecoderSpec> shape;  // for a model without files, as in `bench --random-weights`
     bool tree = false;                 // options.tree is a static tree, which needs a neural drafter
+    bool images = false;               // a GGUF model's mmproj file is found, unless options.mmproj names it
   };
 
   explicit Sources(const EngineOptions& options)
-      : Sources(options, {.drafter = loads_drafter(options), .tree = !options.tree.empty()}) {}
+      : Sources(options, {.drafter = loads_drafter(options),
+                          .tree = !options.tree.empty(),
+                          .images = !options.language_model_only}) {}
   Sources(EngineOptions options, Needs needs);
 
   // Reads the model's config, and downloads no weights.
@@ -36,6 +40,8 @@ class Sources {
 
  private:
   EngineOptions fetch();
+  std::string fetch_mmproj(const EngineOptions& local);
+  void fetch_and_use(const std::function<void(const EngineOptions& local)>& use);
   void check_before_download();
   void load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use);
   bool ranks_agree(Ranks& ranks);
@@ -46,6 +52,7 @@ class Sources {
   std::unique_ptr<Source> model_;  // each is null if it is not needed
   std::unique_ptr<Source> adapter_;
   std::unique_ptr<Source> drafter_;
+  std::map<std::string, std::string> found_mmprojs_;  // by the model's path; empty where there is none
 };
 
 }  // namespace forerun

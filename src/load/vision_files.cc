@@ -5,6 +5,8 @@
 
 #include "base/fail.h"
 #include "checkpoint/tensor_names.h"
+#include "io/gguf/mmproj.h"
+#include "io/gguf/vocabulary.h"
 #include "io/model_files.h"
 
 namespace forerun {
@@ -21,9 +23,19 @@ ConfigFields read_processor(const ModelFiles& files) {
   return {files.json(name), files.source(name)};
 }
 
+VisionFiles read_mmproj(const std::string& path, const std::string& model) {
+  if (!gguf::is_file(model)) fail("--mmproj is given, but {} is not a GGUF model; leave it out", model);
+  const gguf::File text(model);
+  if (!gguf::has_tokenizer(text))
+    fail("{} needs a tokenizer, and {} has none; use a file with one", path, model);
+  const gguf::Mmproj mmproj(path, text);
+  return {{mmproj.config(), path}, {mmproj.processor(), path}};
+}
+
 }  // namespace
 
 std::optional<VisionFiles> find_vision_files(const EngineOptions& options) {
+  if (!options.mmproj.empty()) return read_mmproj(options.mmproj, options.model);
   const ModelFiles files(std::filesystem::path(options.model));
   const ConfigFields config(files.json("config.json"), files.source("config.json"));
   if (!has_tower(string_at(config.json(), "model_type"))) return std::nullopt;

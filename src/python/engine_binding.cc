@@ -29,6 +29,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
                                     {"device", &options.device},
                                     {"draft", &options.draft},
                                     {"lora", &options.lora},
+                                    {"mmproj", &options.mmproj},
                                     {"task", &options.task},
                                     {"allowed_local_media_path", &options.allowed_local_media_path},
                                     {"quantization", &options.quant},

@@ -11,6 +11,7 @@ ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
     "gpt_oss": "gpt-oss",
 }
 KEYS = SHAPE_KEYS | {
@@ -67,7 +68,7 @@ def gemma_keys(model, config):
         "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config["layer_types"]],
         "attention.head_count_kv": kv_heads if len(set(kv_heads)) > 1 else kv_heads[0],
         "feed_forward_length": inner if len(set(inner)) > 1 else inner[0],
-        "expert_used_count": config["top_k_experts"],
+        "expert_used_count": config.get("top_k_experts"),
         "rope.freq_base": float(ropes["full_attention"]["rope_theta"]),
         "rope.freq_base_swa": float(ropes["sliding_attention"]["rope_theta"]),
     }

@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
 
 ARCHITECTURES = {"mistral": "llama", "qwen3_moe": "qwen3moe"}
+ARCHITECTURES |= {"qwen3_vl_text": "qwen3vl", "qwen3_vl_moe_text": "qwen3vlmoe"}
 SHAPE_KEYS = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",

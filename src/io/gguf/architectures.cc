@@ -80,11 +80,7 @@ Json config_of(const File& file) {
   constexpr int kMaxBlocks = 1024;  // checked here, since architectures make lists of that length
   const Architecture& architecture = architecture_of(file);
   const std::string prefix = fmt::format("{}.", architecture.name);
-  const Fields metadata = file.metadata();
-  Json values = Json::object();
-  for (const auto& [key, value] : metadata.json().items()) {
-    if (key.starts_with(prefix)) values[key.substr(prefix.size())] = value;
-  }
+  const Json values = metadata_under(file, prefix);
   const Fields own(values, fmt::format("{}: {}", file.name(), prefix));
 
   const Tensor* embedding = file.find("token_embd.weight");

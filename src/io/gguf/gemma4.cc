@@ -66,6 +66,8 @@ void add_gemma4_assistant(const File& file, const Fields& own, Json& config) {
 void add_gemma4(const File& file, const Fields& own, Json& config) {
   add_gemma4_layers(file, own, config);
   config["final_logit_softcapping"] = own.positive("final_logit_softcapping");
+  // GGUF has no key for this. Only E2B and E4B, which have per-layer inputs, read an image causally.
+  if (config["hidden_size_per_layer_input"] == 0) config["use_bidirectional_attention"] = "vision";
   if (own.integer("expert_count").value_or(0) == 0) return;
   config.update({{"enable_moe_block", true},
                  {"num_experts", own.count("expert_count")},

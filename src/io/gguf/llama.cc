@@ -26,6 +26,11 @@ void add_qwen3_moe(const File&, const Fields& own, Json& config) {
   config["norm_topk_prob"] = own.flag("expert_weights_norm").value_or(true);
 }
 
+void add_qwen3_vl_moe(const File& file, const Fields& own, Json& config) {
+  add_qwen3_moe(file, own, config);
+  add_rope_sections(file, own, config);
+}
+
 // Only recent files say which layers have RoPE. In the others, every fourth layer lacks it.
 void add_smollm3(const File& file, const Fields& own, Json& config) {
   if (own.find("attention.rope_pattern") == nullptr) return;
@@ -88,7 +93,9 @@ Architectures llama_architectures() {
           {"minimax-m2", "minimax_m2", add_minimax_m2, nullptr, mixtral},
           {"qwen2", "qwen2"},
           {"qwen3", "qwen3"},
-          {"qwen3moe", "qwen3_moe", add_qwen3_moe}};
+          {"qwen3moe", "qwen3_moe", add_qwen3_moe},
+          {"qwen3vl", "qwen3_vl_text", add_rope_sections},
+          {"qwen3vlmoe", "qwen3_vl_moe_text", add_qwen3_vl_moe}};
 }
 
 }  // namespace forerun::gguf

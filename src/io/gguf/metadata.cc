@@ -10,6 +10,15 @@
 
 namespace forerun::gguf {
 
+Json metadata_under(const File& file, const std::string& prefix) {
+  const Fields metadata = file.metadata();
+  Json values = Json::object();
+  for (const auto& [key, value] : metadata.json().items()) {
+    if (key.starts_with(prefix)) values[key.substr(prefix.size())] = value;
+  }
+  return values;
+}
+
 std::vector<double> list_of(const File& file, const std::string& key) {
   return file.numbers(fmt::format("{}.{}", architecture_of(file).name, key));
 }
@@ -77,6 +86,16 @@ void add_partial_rope(const Fields& own, Json& config) {
   const int width = config["head_dim"];
   // The 0.5 keeps the count exact when the factor is multiplied back and truncated.
   config["partial_rotary_factor"] = (own.count("rope.dimension_count", width) + 0.5) / width;
+}
+
+void add_rope_sections(const File& file, const Fields& own, Json& config) {
+  const char* key = "rope.dimension_sections";
+  if (own.find(key) == nullptr) return;
+  std::vector<int> sections;
+  for (const double count : list_of(file, key)) sections.push_back(as_integer(count).value_or(-1));
+  if (sections.size() == 4 && sections.back() == 0) sections.pop_back();
+  if (sections.size() != 3 || std::ranges::min(sections) < 0) own.refuse(key, "three whole numbers and a 0");
+  config["rope_parameters"]["mrope_section"] = sections;
 }
 
 void add_sliding_window(const Fields& own, Json& config) {

@@ -13,6 +13,8 @@ namespace forerun::gguf {
 // The values of expert_gating_func.
 enum Gating : int { kSoftmaxGating = 1, kSigmoidGating = 2, kSqrtSoftplusGating = 4 };
 
+// The values whose keys start with `prefix`, under their keys without it.
+Json metadata_under(const File& file, const std::string& prefix);
 // Empty if there is no such list.
 std::vector<double> list_of(const File& file, const std::string& key);
 // A number for each block, the MTP layer included. The key holds either such a list or one number for all.
@@ -31,6 +33,8 @@ void add_indexer(const Fields& own, Json& config);  // that of DeepSeek's sparse
 void add_mtp_layers(const Fields& own, Json& config);
 // RoPE rotates only rope.dimension_count elements of a head.
 void add_partial_rope(const Fields& own, Json& config);
+// M-RoPE: how many frequencies follow time, rows and columns. Leaves the field out if the file has none.
+void add_rope_sections(const File& file, const Fields& own, Json& config);
 // Leaves the field out if the file has no window, or one of 0.
 void add_sliding_window(const Fields& own, Json& config);
 // Sets layer_types: `other` for the layers without KV heads, and "full_attention" for the rest.

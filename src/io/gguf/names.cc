@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/ascii.h"
@@ -27,6 +28,28 @@ std::string stem_of(const std::string& name) {
 
 std::string file_name_of(const std::string& path) { return in_lower_case(path.substr(path.rfind('/') + 1)); }
 
+bool is_mmproj(const std::string& name) { return file_name_of(name).find("mmproj") != std::string::npos; }
+
+Words words_in(const std::string& name) {
+  Words words(1);
+  for (const char letter : in_lower_case(name)) {
+    if (std::string_view("-_. ").find(letter) == std::string_view::npos) {
+      words.back() += letter;
+    } else if (!words.back().empty()) {
+      words.emplace_back();
+    }
+  }
+  if (words.back().empty()) words.pop_back();
+  return words;
+}
+
+// Such as "f16", "iq4" or "mxfp4".
+bool starts_precision(const std::string& word) {
+  const std::size_t end = word.find_last_not_of("0123456789") + 1;
+  constexpr std::array<std::string_view, 8> kKinds{"f", "fp", "bf", "q", "iq", "tq", "mxfp", "nvfp"};
+  return end < word.size() && std::ranges::count(kKinds, word.substr(0, end)) > 0;
+}
+
 }  // namespace
 
 std::vector<std::string> parts_of(const std::string& name) {
@@ -42,12 +65,44 @@ std::vector<std::string> models_among(const std::vector<std::string>& names) {
   std::set<std::string> models;
   for (const std::string& name : names) {
     const std::string file = file_name_of(name);
-    if (!name.ends_with(kExtension) || file.find("mmproj") != std::string::npos) continue;
+    if (!name.ends_with(kExtension) || is_mmproj(name)) continue;
     if (file.starts_with("imatrix") || file.starts_with('.')) continue;
     const int count = count_parts(name);
     models.insert(count == 0 ? name : fmt::format("{}-00001-of-{:05}.gguf", stem_of(name), count));
   }
   return {models.begin(), models.end()};
+}
+
+std::vector<std::string> mmprojs_among(const std::vector<std::string>& names) {
+  constexpr std::array<std::string_view, 3> kPreferred{"bf16", "f16", "f32"};
+  std::set<std::pair<std::ptrdiff_t, std::string>> ranked;
+  for (const std::string& name : names) {
+    if (!name.ends_with(kExtension) || !is_mmproj(name) || file_name_of(name).starts_with('.')) continue;
+    ranked.emplace(std::ranges::find_first_of(kPreferred, words_in(file_name_of(name))) - kPreferred.begin(),
+                   name);
+  }
+  std::vector<std::string> mmprojs;
+  for (const auto& [rank, name] : ranked) mmprojs.push_back(name);
+  return mmprojs;
+}
+
+Words model_words(const std::string& name) {
+  constexpr std::array<std::string_view, 7> kCommon{"mmproj", "model", "gguf", "safetensors",
+                                                    "hf",     "ud",    "i1"};
+  constexpr std::array<std::string_view, 11> kVariants{"0",  "1",  "k",   "s",  "m",  "l",
+                                                       "xl", "xs", "xxs", "nl", "moe"};
+  Words words;
+  bool in_precision = false;
+  for (std::string& word : words_in(name)) {
+    in_precision = starts_precision(word) || (in_precision && std::ranges::count(kVariants, word) > 0);
+    if (!in_precision && std::ranges::count(kCommon, word) == 0) words.push_back(std::move(word));
+  }
+  return words;
+}
+
+Words model_words_of_file(const std::string& path) {
+  const std::string name = file_name_of(path);
+  return model_words(name.ends_with(kExtension) ? stem_of(name) : name);
 }
 
 std::string_view drafter_kind(const std::string& model) {

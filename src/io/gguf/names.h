@@ -15,6 +15,15 @@ std::vector<std::string> parts_of(const std::string& name);
 // The models among `names`, sorted, each by its first part. Skips mmproj and imatrix files.
 std::vector<std::string> models_among(const std::vector<std::string>& names);
 
+// The mmproj files among `names`, from the preferred precision down: BF16, F16, F32, and then the others.
+std::vector<std::string> mmprojs_among(const std::vector<std::string>& names);
+
+using Words = std::vector<std::string>;
+// The words of a name that tell models apart, in lower case. It drops precisions such as Q4_K_M, and
+// words such as "mmproj" and "model".
+Words model_words(const std::string& name);
+Words model_words_of_file(const std::string& path);
+
 // The prefix that marks the file as a drafter, such as "mtp-". Empty if it has none.
 std::string_view drafter_kind(const std::string& model);
 

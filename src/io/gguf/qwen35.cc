@@ -42,9 +42,10 @@ void add_qwen3_next(const File&, const Fields& own, Json& config) {
   add_qwen35_experts(own, config);
 }
 
-void add_qwen35(const File&, const Fields& own, Json& config) {
+void add_qwen35(const File& file, const Fields& own, Json& config) {
   constexpr int kWidestSpan = 32;  // the largest block with one scale: reordering heads must not split one
   add_delta_net(own, kWidestSpan, config);
+  add_rope_sections(file, own, config);
 }
 
 // GGUF stores the 1 + w by which a norm scales. The gated norm of a recurrent layer scales by w.
