@@ -29,6 +29,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GRE
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-dangling-reference>)
 endif()
 
+add_link_options(LINKER:--build-id)  # --kv-dir tells builds apart by it
+
 if(FORERUN_SANITIZE)
   set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1")
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)

@@ -4,7 +4,7 @@ set -euo pipefail
 
 build=(ca-certificates cmake g++ ninja-build pkg-config libboost-dev libcli11-dev libcurl4-openssl-dev libedit-dev
   libfmt-dev libgif-dev libjpeg-dev libopenmpi-dev libpcre2-dev libpng-dev libssl-dev libutf8proc-dev
-  libwebp-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev python3-dev python3-venv zlib1g-dev)
+  libwebp-dev libxxhash-dev libzip-dev nlohmann-json3-dev prometheus-cpp-dev python3-dev python3-venv zlib1g-dev)
 test=(ccache chromium chromium-driver iproute2 libgmock-dev libgtest-dev time)
 fuzz=(clang-22 libclang-rt-22-dev)
 lint=("${fuzz[@]}" clang-format-22 clang-tidy-22 git g++-aarch64-linux-gnu)  # the last has the headers for NEON's kernels

@@ -87,6 +87,11 @@ struct EngineOptions {
   // What an image's link may name. By default, no link is read.
   std::vector<std::string> allowed_media_domains;  // for http and https URLs: HOST, or HOST:PORT
   std::string allowed_local_media_path;            // for file URLs: a folder
+
+  // The prefix cache's lower tiers. Unset, a GPU's entries may spill to a quarter of the host's free memory.
+  std::optional<double> kv_host_gib;
+  std::string kv_dir;  // a folder that keeps the entries across restarts; they reveal the prompts
+  double kv_dir_gib = 32;
 };
 
 struct EngineInfo {

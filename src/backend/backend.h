@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/link.h"
+#include "backend/offloader.h"
 #include "base/host_memory.h"
 #include "ops/op.h"
 
@@ -40,6 +41,7 @@ struct BackendTraits {
   std::size_t memory_id = 0;              // equal for the back ends of one host that share their memory
   bool has_fp8 = true;                    // if false, FP8 weights are dequantised to bf16
   int large_chunk = 0;                    // the largest chunk that still speeds up a dense model, or 0
+  bool has_own_memory = false;            // its memory is not taken from the host's
 
   bool runs_ahead() const { return round_mode == RoundMode::kAhead; }
 };
@@ -101,6 +103,9 @@ class Backend {
   virtual std::size_t matmul_scratch_bytes() const { return 0; }
   virtual Memory allocate(std::size_t bytes) = 0;  // zeroed
   virtual Memory allocate_download_target(std::size_t bytes) = 0;
+  virtual std::unique_ptr<Offloader> offloader(const OffloadLayout& layout) {
+    return make_host_offloader(layout);
+  }
   // The memory that pack() expects to take. On CUDA, a weight that falls back to 16 bits takes more.
   virtual std::size_t packed_bytes(const WeightSource& source) const { return source.bytes(); }
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;

@@ -13,11 +13,11 @@ namespace {
 
 constexpr int kTowerLayers = 27;
 
-VisionSpec tower_spec(std::optional<int> max_tokens) {
+VisionSpec tower_spec() {
   const Json config{{"model_type", "qwen3_vl"}, {"vision_config", {{"depth", kTowerLayers}}}};
   const Json processor{{"size", {{"shortest_edge", 1 << 16}, {"longest_edge", 1 << 24}}}};
   return read_vision_spec({{config, kTowerShape}, {processor, kTowerShape}},
-                          {.hidden = 4096, .num_layers = 36}, max_tokens);
+                          {.hidden = 4096, .num_layers = 36}, {});
 }
 
 struct TowerCost {
@@ -58,7 +58,7 @@ TowerCost cost_of(const VisionTower& tower, PictureSize tile, int repeats) {
 }  // namespace
 
 std::vector<WorkloadResult> measure_tower(Backend& backend, const BenchOptions& options) {
-  const VisionSpec spec = tower_spec(options.engine.image_max_tokens);
+  const VisionSpec spec = tower_spec();
   const VisionTower tower(backend, spec.tower, *make_random_tensors(0, false), [](const std::string&) {});
   // A small picture, a square, a screen and a phone's photo. A CPU would take minutes for the larger ones.
   std::vector<PictureSize> pictures{{480, 640}, {1024, 1024}, {1080, 1920}, {3024, 4032}};

@@ -1,11 +1,14 @@
 #include "bench/workloads.h"
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 #include <set>
 
 #include "base/fail.h"
 #include "base/stopwatch.h"
 #include "bench/prompts.h"
+#include "load/kv_tiers.h"
 #include "load/options.h"
 #include "load/sizing.h"
 #include "runtime/engine_core.h"
@@ -70,6 +73,17 @@ class WorkloadTimer {
     return found;
   }
 
+  // The time to the first token of a prompt that `others` of its length have pushed out of the device's
+  // cache.
+  double returning_seconds(int length, int others) {
+    const std::uint64_t own = seed_;
+    for (int i = 0; i <= others; ++i) seconds(1, length, 1);
+    const std::uint64_t next = std::exchange(seed_, own);
+    const double time = seconds(1, length, 1);
+    seed_ = next;
+    return time;
+  }
+
  private:
   RequestId add(int length, int tokens) {
     params_.max_tokens = tokens;
@@ -89,6 +103,72 @@ class WorkloadTimer {
   std::uint64_t seed_ = 0;
   EngineCore core_;
 };
+
+struct WorkloadSizes {
+  int batch;
+  int length;
+  int tokens;
+  int long_length;
+};
+
+std::vector<WorkloadResult> time_requests(const Model& model, const Limits& limits,
+                                          const SamplingParams& sampling, WorkloadSizes sizes) {
+  const auto [batch, length, tokens, long_length] = sizes;
+  WorkloadTimer timer(model, limits, sampling);
+  std::vector<WorkloadResult> results;
+  for (const int size : std::set{1, ceil_div(batch, 4), batch}) {
+    timer.seconds(size, ceil_div(length, 16), std::min(tokens, 8));  // a GPU captures its graphs
+    results.push_back(
+        {fmt::format("step at batch {}", size), 1e3 * timer.step_seconds(size, length, tokens), "ms"});
+  }
+  const int prompts = batch / 2;
+  results.push_back({fmt::format("{} prompts of {}", prompts, length),
+                     1.0 * prompts * length / timer.seconds(prompts, length, 1), "tokens/s"});
+  results.push_back(
+      {fmt::format("first token after {}", long_length), 1e3 * timer.seconds(1, long_length, 1), "ms"});
+  const int requests = 3 * batch;
+  results.push_back({fmt::format("mixed: {} requests of {} in and {} out", requests, length, tokens),
+                     1.0 * requests * tokens / timer.seconds(requests, length, tokens), "output tokens/s"});
+  const int short_length = ceil_div(length, 8);
+  const auto [pause, first_token] = timer.interference(long_length, short_length);
+  results.push_back(
+      {fmt::format("beside a prompt of {}: a stream's longest pause", long_length), 1e3 * pause, "ms"});
+  results.push_back({fmt::format("beside a prompt of {}: first token after {}", long_length, short_length),
+                     1e3 * first_token, "ms"});
+  return results;
+}
+
+// Times two engines in turns, with and without the host tier, whose prefix caches are full.
+void add_host_tier(const Model& model, EngineOptions engine, const SamplingParams& sampling,
+                   WorkloadSizes sizes, std::vector<WorkloadResult>& results) {
+  const auto [batch, length, tokens, long_length] = sizes;
+  engine.prefix_cache = true;
+  engine.kv_cache_tokens = std::max(batch * (length + tokens + 3 * kBlockTokens), *engine.max_model_len);
+  Limits limits = choose_limits(model, nullptr, engine, notifier_of(engine));
+  if (2.5 * round_bytes(model, nullptr, limits, limits.blocks) > static_cast<double>(model.free_memory()))
+    return;
+  WorkloadTimer plain(model, limits, sampling);
+  limits.tiers = choose_host_tier(model, nullptr, engine, limits).limits;
+  WorkloadTimer tiered(model, limits, sampling);
+  const int others = ceil_div(*engine.kv_cache_tokens, long_length);
+  results.push_back({fmt::format("first token after {} from host memory", long_length),
+                     1e3 * tiered.returning_seconds(long_length, others), "ms"});
+
+  constexpr int kTurns = 3;
+  const auto compare = [&](const std::string& name, auto seconds_of) {
+    std::array<double, kTurns + 1> ratios{};  // the first turn fills the caches, and captures the graphs
+    for (double& ratio : ratios) {
+      const double without = seconds_of(plain);
+      ratio = seconds_of(tiered) / without;
+    }
+    results.push_back({name + ", spilling to the host",
+                       std::reduce(ratios.begin() + 1, ratios.end()) / kTurns, "times the time"});
+  };
+  compare(fmt::format("step at batch {}", batch),
+          [&](WorkloadTimer& timer) { return timer.step_seconds(sizes.batch, sizes.length, sizes.tokens); });
+  compare("mixed",
+          [&](WorkloadTimer& timer) { return timer.seconds(3 * sizes.batch, sizes.length, sizes.tokens); });
+}
 
 }  // namespace
 
@@ -112,28 +192,9 @@ std::vector<WorkloadResult> run_workloads(const Model& model, const BenchOptions
   const Limits limits = choose_limits(model, nullptr, engine, notifier_of(engine));
   if (limits.blocks < batch * (ceil_div(length + tokens + 1, kBlockTokens) + 1))
     fail("not enough memory for the KV cache of {} requests; lower --max-batch or --context", batch);
-  WorkloadTimer timer(model, limits, options.sampling);
-
-  std::vector<WorkloadResult> results;
-  for (const int size : std::set{1, ceil_div(batch, 4), batch}) {
-    timer.seconds(size, ceil_div(length, 16), std::min(tokens, 8));  // a GPU captures its graphs
-    results.push_back(
-        {fmt::format("step at batch {}", size), 1e3 * timer.step_seconds(size, length, tokens), "ms"});
-  }
-  const int prompts = batch / 2;
-  results.push_back({fmt::format("{} prompts of {}", prompts, length),
-                     1.0 * prompts * length / timer.seconds(prompts, length, 1), "tokens/s"});
-  results.push_back(
-      {fmt::format("first token after {}", long_length), 1e3 * timer.seconds(1, long_length, 1), "ms"});
-  const int requests = 3 * batch;
-  results.push_back({fmt::format("mixed: {} requests of {} in and {} out", requests, length, tokens),
-                     1.0 * requests * tokens / timer.seconds(requests, length, tokens), "output tokens/s"});
-  const int short_length = ceil_div(length, 8);
-  const auto [pause, first_token] = timer.interference(long_length, short_length);
-  results.push_back(
-      {fmt::format("beside a prompt of {}: a stream's longest pause", long_length), 1e3 * pause, "ms"});
-  results.push_back({fmt::format("beside a prompt of {}: first token after {}", long_length, short_length),
-                     1e3 * first_token, "ms"});
+  const WorkloadSizes sizes{batch, length, tokens, long_length};
+  std::vector<WorkloadResult> results = time_requests(model, limits, options.sampling, sizes);
+  if (model.backend().traits().has_own_memory) add_host_tier(model, engine, options.sampling, sizes, results);
   return results;
 }
 

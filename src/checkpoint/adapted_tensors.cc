@@ -156,6 +156,11 @@ class AdaptedTensors final : public TensorsView {
                               std::vector<float> values) {
     const Adapter::Change* change = take(name);
     if (change == nullptr) return values;
+    if (change->a != nullptr && shape.size() > 2)
+      fail(
+          "{}: LoRA is not supported for the convolution {}; use a model that PEFT has merged the adapter "
+          "into",
+          adapter_.folder, name);
     if (change->a != nullptr) refuse_unknown_tensor(name);
     check(name, "copy", change->saved, shape);
     return adapter_.file.floats(*change->saved, 0, values.size());

@@ -165,14 +165,28 @@ MatrixSource concat_rows(std::vector<MatrixSource> parts) {
 
 MatrixSource transpose_each(MatrixSource source, int rows) {
   const int cols = source.cols;
-  return {source.rows / rows * cols, rows,
-          [=, read = std::move(source.values)](int first, int count, Bf16* out) {
-            std::vector<Bf16> stored(std::size_t{1} * rows * cols);
-            for (int row = first; row < first + count; ++row) {
-              if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data());
-              for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
-            }
-          }};
+  MatrixSource result{source.rows / rows * cols, rows,
+                      [=, read = std::move(source.values)](int first, int count, Bf16* out) {
+                        std::vector<Bf16> stored(std::size_t{1} * rows * cols);
+                        for (int row = first; row < first + count; ++row) {
+                          if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data());
+                          for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
+                        }
+                      }};
+  if (!source.bytes || source.byte_format != Precision::kFp8) return result;
+  result.byte_format = Precision::kFp8;
+  result.bytes = [=, read = std::move(source.bytes)](int first, int count, std::uint8_t* out, float* scales) {
+    const int across = ceil_div(cols, kFp8Inputs);
+    std::vector<std::uint8_t> stored(std::size_t{1} * rows * cols);
+    std::vector<float> stored_scales(std::size_t{1} * rows * across);
+    for (int row = first; row < first + count; ++row) {
+      if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data(), stored_scales.data());
+      for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
+      for (int i = 0; i < rows; i += kFp8Inputs)
+        *scales++ = stored_scales[i * across + row % cols / kFp8Inputs];
+    }
+  };
+  return result;
 }
 
 MatrixSource pad_rows(MatrixSource source, int rows) {

@@ -49,7 +49,8 @@ MatrixSource slice_rows(MatrixSource source, Slice rows);
 // A cut inside an FP8 block or a quantisation group widens the matrix to bf16, with a notice.
 MatrixSource slice_cols(MatrixSource source, Slice cols, const Notify& notify);
 MatrixSource concat_rows(std::vector<MatrixSource> parts);
-// Transposes each run of `rows` rows, which is one matrix of a stack, and widens them to bf16.
+// Transposes each run of `rows` rows, which is one matrix of a stack. FP8 is kept, and must have square
+// blocks. Other formats are widened to bf16.
 MatrixSource transpose_each(MatrixSource source, int rows);
 
 // Appends rows of zeros, up to `rows`, and widens the matrix to bf16.

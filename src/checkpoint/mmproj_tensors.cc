@@ -7,6 +7,7 @@
 #include "base/check.h"
 #include "checkpoint/gguf_values.h"
 #include "checkpoint/tensors.h"
+#include "checkpoint/tower_error.h"
 #include "io/gguf/mmproj.h"
 
 namespace forerun {
@@ -62,7 +63,7 @@ class MmprojTensors final : public TensorsView {
     stored_.check_unused();
     for (const auto& entry : file().tensors()) {
       if (gguf::Mmproj::is_needed(entry.first) && !taken_.contains(entry.first))
-        refuse_unused_tensor(file(), entry.first);
+        for_tower([&] { refuse_unused_tensor(file(), entry.first); });
     }
   }
 

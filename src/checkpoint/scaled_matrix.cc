@@ -12,7 +12,7 @@ namespace {
 struct ScaledMatrix {
   const Checkpoint& checkpoint;
   const StoredTensor& tensor;
-  int rows;
+  int rows;  // of each stacked matrix
   int cols;
   bool is_fp8 = tensor.dtype != "I8";
   int block_rows = 1;  // a block of weights shares one scale
@@ -20,7 +20,8 @@ struct ScaledMatrix {
   std::vector<float> scales;
 
   float scale_at(int row, int col) const {
-    return scales[row / block_rows * ceil_div(cols, block_cols) + col / block_cols];
+    const int block = row / rows * ceil_div(rows, block_rows) + row % rows / block_rows;
+    return scales[block * ceil_div(cols, block_cols) + col / block_cols];
   }
   void read(int first, int count, std::uint8_t* out) const {
     checkpoint.read(tensor, std::size_t{1} * first * cols,
@@ -108,6 +109,15 @@ std::string scales_name(const StoredFiles& files, const std::string& name) {
 
 bool is_scaled(const StoredFiles& files, const std::string& name) {
   return files.has(name) && (!scales_name(files, name).empty() || files.has(module_of(name) + "deq_scale"));
+}
+
+MatrixSource open_stacked_fp8(StoredFiles& files, const std::string& name, MatrixShape shape) {
+  const auto [rows, cols, stacked] = shape;
+  ScaledMatrix matrix{files.checkpoint, files.take(name, shape.dims(), {"F8_E4M3"}), rows, cols};
+  matrix.block_rows = matrix.block_cols = kFp8Inputs;
+  matrix.scales =
+      files.array(name + "_scale_inv", {stacked, ceil_div(rows, kFp8Inputs), ceil_div(cols, kFp8Inputs)});
+  return {shape.all_rows(), cols, dequantizing_reader(matrix), Precision::kFp8, byte_reader(matrix)};
 }
 
 MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,

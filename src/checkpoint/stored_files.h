@@ -39,6 +39,8 @@ struct StoredFiles {
 bool is_scaled(const StoredFiles& files, const std::string& name);
 MatrixSource open_scaled_matrix(StoredFiles& files, const std::string& name, int rows, int cols,
                                 const Notify& notify);
+// Stacked experts in FP8, with a scale per block in `name`_scale_inv.
+MatrixSource open_stacked_fp8(StoredFiles& files, const std::string& name, MatrixShape shape);
 
 // Matrices in NVFP4, as ModelOpt or compressed-tensors names their tensors.
 bool is_nvfp4(const StoredFiles& files, const std::string& name);

@@ -56,6 +56,7 @@ class StoredTensors final : public Tensors {
       return open_mxfp4_matrix(files_, name, shape.rows, shape.cols);
     if (shape.stacked == 0 && is_scaled(files_, name))
       return open_scaled_matrix(files_, name, shape.rows, shape.cols, notify_);
+    if (shape.stacked > 0 && files_.has(name + "_scale_inv")) return open_stacked_fp8(files_, name, shape);
     const StoredTensor& tensor = files_.take(name, shape.dims());
     if (tensor.dtype != "BF16")
       notify_(fmt::format("the weights are stored as {}, and rounded to bf16",

@@ -69,7 +69,10 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"--no-cache-prompt", kNothing, "", kRename, "--no-prefix-cache"},
     {"--kv-cache-memory-bytes --num-gpu-blocks-override", kValue, "", kRefuse, "use --kv-cache-tokens"},
     {"--context-shift", kNothing, "", kRefuse, "leave it out and raise --max-model-len: an answer ends with the context"},
-    {"-b --batch-size --keep --cache-reuse -cram --cache-ram -dt --defrag-thold -ctxcp --ctx-checkpoints "
+    {"--kv-offloading-size", kValue, "", kRename, "--kv-host-gib"},
+    {"-cram --cache-ram", kValue, "0", kRename, "--kv-host-gib=0"},
+    {"-cram --cache-ram", kValue, "", kNote, "--kv-host-gib sizes the prefix cache in host memory"},
+    {"-b --batch-size --keep --cache-reuse -dt --defrag-thold -ctxcp --ctx-checkpoints "
      "--swa-checkpoints -sps --slot-prompt-similarity -fitt --fit-target -fitc --fit-ctx --block-size --swap-space "
      "--prefix-caching-hash-algo --mamba-cache-mode", kValue, "", kAccept},
     {"-cb --cont-batching --cache-prompt --no-context-shift -kvu --kv-unified -no-kvu --no-kv-unified --swa-full "
@@ -78,7 +81,7 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-fit --fit --enable-chunked-prefill", kSwitch, "", kAccept},
     {"--disable-sliding-window", kNothing, "", kRefuse, "set --max-model-len to the window's size, which has the same effect"},
     {"--kv-transfer-config --slot-save-path", kValue, "", kRefuse,
-     "leave it out: KV stays in this server's prefix cache, which reuses it unasked"},
+     "leave it out: the prefix cache reuses KV unasked, and --kv-dir keeps it on disk"},
     {"--sleep-idle-seconds", kValue, "-1", kAccept},
     {"--sleep-idle-seconds", kValue, "", kRefuse, "leave it out, and stop the server to free its memory"},
     {"--enable-sleep-mode", kNothing, "", kRefuse, "leave it out, and stop the server to free its memory"},

@@ -91,6 +91,11 @@ void add_cache_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--mmproj", options.mmproj, "A GGUF model's vision tower (default: the file beside it)");
   command.add_flag("!--no-prefix-cache", options.prefix_cache, "Compute every prompt from its start");
   command.add_flag("--enable-prefix-caching,!--no-enable-prefix-caching", options.prefix_cache)->group("");
+  command.add_option(
+      "--kv-host-gib", options.kv_host_gib,
+      "Host memory for cached prompts that leave the GPU (default: a quarter of what is free)");
+  command.add_option("--kv-dir", options.kv_dir, "Also keep cached prompts in this folder, across restarts");
+  command.add_option("--kv-dir-gib", options.kv_dir_gib, "The most that --kv-dir holds (default: 32)");
   command.add_option("--kv-cache-tokens", options.kv_cache_tokens,
                      "The KV cache's size (default: what is needed and fits)");
 }

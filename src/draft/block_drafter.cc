@@ -127,6 +127,10 @@ class BlockDrafter final : public NeuralDrafter {
                      : residual_),
         logits_(arena_.matrix(DType::kF32, block_rows_, model.vocabulary.tokens.size)) {}
 
+  std::vector<CacheRegion> regions() const override {
+    return rings_.width > 0 ? std::vector<CacheRegion>() : caches_.regions;
+  }
+
   AuxHiddenStates aux_hidden_states() const override { return {config_.aux_layers, committed_.features}; }
 
   void observe(const Observation& observation) override { inject(collect(observation, 0)); }

@@ -59,6 +59,8 @@ class Drafter {
   virtual AuxHiddenStates aux_hidden_states() const { return {}; }  // those of the target that it needs
   virtual std::size_t bytes() const { return 0; }                   // of its KV and activations
 
+  virtual std::vector<CacheRegion> regions() const { return {}; }  // its KV that the prefix cache shares
+
   // Called when a request with these tokens takes `slot`.
   virtual void admit(int /*slot*/, std::span<const Token> /*tokens*/, const Sampling& /*sampling*/,
                      const TreeShape& /*shape*/) {}

@@ -30,6 +30,8 @@ class EagleDrafter final : public NeuralDrafter {
     return {model_.config().aux_layers, committed_.features, model_.has_streams()};
   }
 
+  std::vector<CacheRegion> regions() const override { return caches_.regions; }
+
   void observe(const Observation& observation) override {
     const Batch batch = committed_.lay_out(backend_, observation, true);
     const Matrix residual = residuals_[0].first(batch.rows.size);

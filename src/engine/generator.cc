@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "checkpoint/tower_error.h"
+#include "load/kv_tiers.h"
 #include "load/sizing.h"
 #include "load/vision_files.h"
 #include "runtime/tokenized_request.h"
@@ -10,23 +12,15 @@
 namespace forerun {
 namespace {
 
-// If the model reads images, adds its tower to `folder` and its image processor to `text`. A tower that
-// cannot run does not keep the model from reading text, unless it is in an mmproj file: Sources decides that.
-ModelFolder with_images(ModelFolder folder, const EngineOptions& options, ModelText& text,
-                        const Notify& notify) {
+// If the model reads images, adds its tower to `folder` and its image processor to `text`.
+ModelFolder with_images(ModelFolder folder, const EngineOptions& options, ModelText& text) {
   if (options.language_model_only || (!text.tokenizer() && options.mmproj.empty())) return folder;
-  try {
+  for_tower([&] {
     if (const std::optional<VisionFiles> files = find_vision_files(options)) {
       folder.spec.tower = std::make_shared<const TowerConfig>(
           text.read_images(read_vision_spec(*files, folder.spec.config, options.image_max_tokens)));
     }
-  } catch (const Error& error) {
-    if (!options.mmproj.empty()) {
-      if (std::string_view(error.what()).starts_with(options.mmproj)) throw;
-      fail("{}: {}", options.mmproj, OptionText::of(error));
-    }
-    notify(fmt::format("the model runs without images: {}", error.what()));
-  }
+  });
   return folder;
 }
 
@@ -36,16 +30,20 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
     : options_(std::move(local)),
       notify_(notifier_of(options_)),
       device_(device),
+      files_identity_(identify_files(options_)),
       folder_(open_model_folder(options_.model)),
       text_(folder_.path, folder_.spec.config.vocabulary, notify_, options_.chat_template,
             options_.prompt_form),
-      loaded_(options_, *device_, with_images(folder_, options_, text_, notify_)) {
+      loaded_(options_, *device_, with_images(folder_, options_, text_)) {
   text_.allow_links(link_rules_of(options_));
   loaded_.load_drafter();
   const DraftModel* neural = loaded_.neural();
   max_depth_ = deepest_of(neural);
   tree_ = static_tree(options_.tree, max_depth_);
   limits_ = choose_limits(loaded_.model(), neural, options_, notify_);
+  const HostTier host = choose_host_tier(loaded_.model(), neural, options_, limits_);
+  limits_.tiers = host.limits;
+  kv_folder_ = open_kv_folder(loaded_.model(), neural, options_, files_identity_);
   create_core();
   info_ = {.device = device_->backend->traits().name,
            .hardware = device_->backend->traits().detail,
@@ -58,6 +56,8 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
            .samples_by_default = text_.samples_by_default(),
            .memory = describe_memory(loaded_.model(), neural, limits_),
            .vocabulary = loaded_.model().info().vocabulary};
+  if (host.bytes > 0)
+    info_.memory += fmt::format("  host: up to {} for the prefix cache\n", format_bytes(host.bytes));
   if (neural != nullptr) watch_.emplace(notify_, options_.draft != "auto");
   if (drafter_ && neural == nullptr && custom_drafter_ == nullptr && !options_.with_lookup)
     notify_("--no-lookup is ignored, since lookup is the only drafter");
@@ -77,7 +77,8 @@ void Generator::create_core() {
   } else {
     drafter_ = make_drafter(loaded_.model(), loaded_.neural(), options_.with_lookup, limits_);
   }
-  core_ = std::make_unique<EngineCore>(loaded_.model(), limits_, text_.eos_tokens(), drafter_.get());
+  core_ = std::make_unique<EngineCore>(loaded_.model(), limits_, text_.eos_tokens(), drafter_.get(),
+                                       kv_folder_.get());
 }
 
 void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
@@ -87,6 +88,8 @@ void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner
          info_.drafter);
   loaded_.replace_tensors(std::move(tensors), owner);
   core_.reset();
+  if (std::exchange(kv_folder_, nullptr))
+    notify_("--kv-dir is no longer used, since no file identifies the new weights");
   drafter_.reset();
   custom_drafter_ = nullptr;
   loaded_.reload();
@@ -149,6 +152,8 @@ std::vector<Update> Generator::step() {
   requests_.feed(core(), 2 * info_.max_batch);  // enough to fill every slot that a round frees
   const double start = requests_.clock();
   const StepReport report = core().step();
+  if (!report.disk_error.empty())
+    notify_once_("the prefix cache cannot write to --kv-dir: " + report.disk_error);
   if (watch_) watch_->add(report.progress);
   return requests_.take(report, start, core());
 }

@@ -40,6 +40,7 @@ class Generator final : public EngineParts {
   Notify notify_;
   Notify notify_once_ = each_once(notify_);
   std::shared_ptr<DeviceContext> device_;
+  std::string files_identity_;  // for --kv-dir
   ModelFolder folder_;
   ModelText text_;
   LoadedModel loaded_;
@@ -51,6 +52,7 @@ class Generator final : public EngineParts {
   EngineInfo info_;
   OpenRequests requests_{text_};
   std::optional<DrafterWatch> watch_;
+  std::unique_ptr<KvFolder> kv_folder_;  // null without --kv-dir
   std::unique_ptr<EngineCore> core_;
 };
 

@@ -11,8 +11,8 @@
 
 namespace forerun {
 
-Descriptor::Descriptor(std::filesystem::path path, int flags)
-    : path_(std::move(path)), number_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+Descriptor::Descriptor(std::filesystem::path path, int flags, int mode)
+    : path_(std::move(path)), number_(::open(path_.c_str(), flags | O_CLOEXEC, mode)) {
   if (number_ < 0) fail("cannot open {}: {}", path_.string(), std::strerror(errno));
   first_state_ = state();
 }

@@ -13,8 +13,8 @@ namespace forerun {
 // An open file descriptor. Every failure throws an Error that names the file.
 class Descriptor {
  public:
-  // `flags` are those of open(2).
-  Descriptor(std::filesystem::path path, int flags);
+  // `flags` and `mode` are those of open(2).
+  Descriptor(std::filesystem::path path, int flags, int mode = 0666);
   Descriptor(Descriptor&& other) noexcept;
   Descriptor& operator=(Descriptor&&) = delete;
   ~Descriptor();

@@ -5,8 +5,12 @@
 namespace forerun {
 namespace {
 
-KvCache allocate_blocks(Arena& arena, Heads heads, int layers, int blocks) {
-  void* data = arena.raw(sizeof(Bf16) * KvLayer{.heads = heads}.block_size() * blocks * layers);
+KvCache allocate_blocks(Arena& arena, Heads heads, int layers, bool expires, const CacheSizes& sizes,
+                        Caches& caches) {
+  const int blocks = expires ? sizes.window_blocks : sizes.blocks;
+  const std::size_t bytes = sizeof(Bf16) * KvLayer{.heads = heads}.block_size();
+  void* data = arena.raw(bytes * blocks * layers);
+  caches.regions.push_back({expires ? kWindowEntry : kBlockEntry, data, bytes, layers, bytes * blocks});
   return {static_cast<Bf16*>(data), heads, layers, blocks};
 }
 
@@ -16,8 +20,7 @@ void PagedKvCache::allocate(Arena& arena, const Backend& backend, const CacheSiz
                             Caches& caches) const {
   Heads heads = shape.heads;
   heads.stride = backend.head_stride(heads);
-  caches.kv[index] =
-      allocate_blocks(arena, heads, layers, shape.expires ? sizes.window_blocks : sizes.blocks);
+  caches.kv[index] = allocate_blocks(arena, heads, layers, shape.expires, sizes, caches);
 }
 
 void PagedKvCache::commit(const Forward& f, DeviceSpan<Outcome> outcomes) const {
@@ -26,7 +29,8 @@ void PagedKvCache::commit(const Forward& f, DeviceSpan<Outcome> outcomes) const 
 
 void MlaCache::allocate(Arena& arena, const Backend& /*backend*/, const CacheSizes& sizes,
                         Caches& caches) const {
-  caches.kv[index] = allocate_blocks(arena, {.kv = 1, .stride = shape.cell_width / 2}, layers, sizes.blocks);
+  caches.kv[index] = allocate_blocks(arena, {.kv = 1, .stride = shape.cell_width / 2}, layers,
+                                     /*expires=*/false, sizes, caches);
 }
 
 void MlaCache::commit(const Forward& f, DeviceSpan<Outcome> outcomes) const {

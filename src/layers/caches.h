@@ -41,6 +41,8 @@ struct Caches {
 
   DeviceTable<int> window_blocks;  // the block tables of the sliding-window layers whose KV expires
   RecurrentCache recurrent;        // the states of all recurrent layers, for snapshots; it has no shape
+
+  std::vector<CacheRegion> regions;  // where the prefix cache's entries lie
 };
 
 // Where one layer's KV lies.

@@ -31,7 +31,19 @@ struct CompressedCache final : Cache {
       return DeviceTable<Bf16>{static_cast<Bf16*>(arena.raw(sizeof(Bf16) * layers * cells * width)), width};
     };
     own.keys = table(own.key_cells, shape.key_width);
-    if (shape.ratio > 0) own.inputs = table(own.token_cells, shape.input_width);
+    const auto add_region = [&](EntryKind kind, DeviceTable<Bf16> cells, int first, int per_block,
+                                int in_layer) {
+      const std::size_t cell = sizeof(Bf16) * cells.width;
+      caches.regions.push_back({kind, cells.data != nullptr ? cells[first].data : nullptr, cell * per_block,
+                                layers, cell * in_layer});
+    };
+    const EntryKind tokens = shape.expires ? kWindowEntry : kBlockEntry;
+    add_region(tokens, own.keys, 0, kBlockTokens, own.key_cells);
+    if (shape.ratio == 0) return;
+    own.inputs = table(own.token_cells, shape.input_width);
+    add_region(tokens, own.inputs, 0, kBlockTokens, own.token_cells);
+    const EntryMap entries = entries_of(shape.ratio, own, {});
+    add_region(kBlockEntry, own.keys, entries.first_stored, entries.per_block(), own.key_cells);
   }
 
   void commit(const Forward& f, DeviceSpan<Outcome> outcomes) const override {

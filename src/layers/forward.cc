@@ -34,7 +34,11 @@ void Forward::fill_rope_tables(DeviceSpan<Row> rows) const {
   for (std::size_t i = 0; i < stack.ropes_.size(); ++i) {
     const auto& [rope, frequencies] = stack.ropes_[i];
     RopeTableOp op{rows, frequencies, rope.magnitude, workspace.rotations[i], rope.gain};
-    if (rope.sections) op.sections = *rope.sections, op.images = batch.images, op.runs = batch.runs;
+    if (rope.sections) {
+      op.sections = *rope.sections;
+      op.images = batch.images;
+      op.runs = batch.runs;
+    }
     enqueue(op);
     if (const ContextParallel* split = context()) {
       op.rows = split->all_rows(batch);

@@ -76,8 +76,8 @@ struct Forward {
   const Batch* visible = nullptr;
   // Nothing reads the layer's output, so attention may stop after storing its KV.
   bool only_fills_caches = false;
-  // Set if the batch has images whose rows see each other: the keys that each row then attends to, in the
-  // blocks of the full-attention layers and in those that expire.
+  // For bidirectional attention within images: one batch with the blocks of the full-attention layers, and
+  // one with those of the sliding windows. Null if the round has no such image.
   const Batch* whole_images = nullptr;
   const Batch* windowed_whole_images = nullptr;
 

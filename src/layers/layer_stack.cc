@@ -41,6 +41,7 @@ void LayerStack::refit(const Importances& importances) {
 }
 
 void LayerStack::enqueue(const Op& op) const {
+  if (recorded_) return recorded_->push_back(op);
   if (const auto* both = std::get_if<NormedMatmulOp>(&op); both != nullptr && observe_) {
     enqueue(both->norm);
     return enqueue(both->matmul);
@@ -60,6 +61,12 @@ void LayerStack::observe_matmuls(std::function<void(const MatmulOp&)> observe,
   observe_ = nullptr;
 }
 
+std::vector<Op> LayerStack::record(const std::function<void()>& run) const {
+  recorded_.emplace();
+  run();
+  return std::exchange(recorded_, std::nullopt).value_or(std::vector<Op>());
+}
+
 std::size_t LayerStack::active_bytes() const {
   std::size_t bytes = 0;
   for (const WeightPtr* weight : dense_weights_) bytes += *weight ? (*weight)->bytes : 0;
@@ -73,8 +80,12 @@ Caches LayerStack::allocate_caches(Arena& arena, const CacheSizes& sizes) const 
     caches.recurrent.slots = sizes.slots;
     caches.recurrent.states = arena.matrix(DType::kF32, sizes.slots + sizes.snapshots,
                                            static_cast<int>(stats_.state_bytes / sizeof(float)));
-    if (sizes.snapshots > 0)
+    if (const Matrix states = caches.recurrent.states; sizes.snapshots > 0) {
       caches.recurrent.snapshot_points = arena.table<SnapshotPoint>(sizes.slots, kMaxSnapshotPoints);
+      caches.regions.push_back({kSnapshotEntry,
+                                states.data != nullptr ? states.from(sizes.slots).data : nullptr,
+                                states.row_bytes()});
+    }
   }
   if (stats_.expiring_window() > 0)
     caches.window_blocks = arena.table<int>(sizes.slots, sizes.blocks_per_slot);

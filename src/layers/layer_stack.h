@@ -55,6 +55,8 @@ class LayerStack {
   void enqueue(const Op& op) const;
   // Calls run(), and shows `observe` each matmul that is enqueued meanwhile.
   void observe_matmuls(std::function<void(const MatmulOp&)> observe, const std::function<void()>& run) const;
+  // Calls run(), and returns the ops that it enqueues, without running them.
+  std::vector<Op> record(const std::function<void()>& run) const;
   bool is_observed() const { return observe_ != nullptr; }
 
   Backend& backend() const { return *backend_; }
@@ -95,6 +97,7 @@ class LayerStack {
   std::optional<Arena> vectors_;
   std::vector<PendingWeight> refittable_;
   mutable std::function<void(const MatmulOp&)> observe_;
+  mutable std::optional<std::vector<Op>> recorded_;
   bool is_quantized_ = false;
   std::size_t bytes_ = 0;
 };

@@ -89,6 +89,7 @@ WeightSource WeightLoader::as_table(MatrixSource matrix, std::optional<Precision
 void WeightLoader::pack_later(WeightPtr& handle, WeightSource source) {
   if (source.precision == Precision::kFp8 && !source.read_bytes)
     source.read_bytes = as_fp8(source.read, source.inputs);
+  source.has_many_rows = options_.has_many_rows;
   pending_.push_back({&handle, std::move(source)});
 }
 

@@ -27,7 +27,8 @@ struct WeightOptions {
   Precision precision = Precision::kBf16;  // what --quant asks for
   bool widens_bytes = false;  // int8 and FP8 weights run in bf16, so that activations are not quantised
   Notify notify = [](const std::string&) {};
-  bool may_refit = false;  // keep the sources of int4 weights, for LayerStack::refit()
+  bool may_refit = false;      // keep the sources of int4 weights, for LayerStack::refit()
+  bool has_many_rows = false;  // as in WeightSource
 };
 
 // Moves one model's tensors into a back end. It reads small tensors at once and keeps the matrices for

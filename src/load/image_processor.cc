@@ -62,8 +62,7 @@ ImageProcessor::ImageProcessor(VisionSpec spec, const Tokenizer& tokenizer, int 
     : spec_(std::move(spec)), tokenizer_(tokenizer), marker_(require_token(tokenizer, spec_.tokens.marker)) {
   for (const std::string& spelling : spec_.tokens.others) require_token(tokenizer, spelling);
   if (!spec_.tokens.line_break.empty()) line_break_ = require_token(tokenizer, spec_.tokens.line_break);
-  // The placeholder's embedding is replaced. So token 0 can serve where the weights lack it, as Gemma 3's
-  // may.
+  // Gemma 3's placeholder may lie outside the embedding table. Its row is overwritten, so token 0 will do.
   const Token placeholder = tokenizer.find(spec_.tokens.placeholder).value_or(0);
   spec_.tower.input.placeholder = placeholder < vocabulary ? placeholder : 0;
 }
@@ -127,7 +126,7 @@ ImageProcessor::Tiles ImageProcessor::tiles_of(const ImageFile& image, std::laun
   }
   std::size_t bytes = 0;
   for (const PictureSize tile : image.layout.tiles) bytes += 3 * tile.pixels();
-  // The task lets go of the file, since the cache keeps the task.
+  // The cache keeps the task, so the task moves the file's bytes out of itself when it runs.
   auto task = [this, own = image]() mutable { return decode(ImageFile(std::move(own))); };
   cache_.push_front({image.digest, std::async(launch, std::move(task)), bytes});
   auto end = std::next(cache_.begin());

@@ -59,7 +59,7 @@ class MmprojSearch {
   }
 
  private:
-  // Records a file that only fits, and why another does not.
+  // Whether the file surely belongs to this model. Otherwise it is recorded in `fitting_` or `refusals_`.
   bool is_surely_own(const std::string& name) {
     const std::filesystem::path header = source_.neighbour_header(name);
     try {
@@ -75,7 +75,7 @@ class MmprojSearch {
     return false;
   }
 
-  // Whether the fitting files are one tower, whose names leave it to this model and to no other.
+  // Whether all fitting files are one tower, and no other model here fits it.
   bool is_only_pair() {
     const auto& [name, origin] = fitting_[0];
     if (std::ranges::count(fitting_, origin, &decltype(fitting_)::value_type::second) < std::ssize(fitting_))

@@ -117,7 +117,9 @@ ModelText::Prompt ModelText::encode(const Request& request, ReplyRules& rules, i
                                     const std::stop_token& stop) const {
   const auto& prompt = request.prompt;
   if (!images_ && !request.images.empty())
-    fail("the request has images, but this model reads only text; docs/images.md lists the vision models");
+    fail(
+        "the request has images, but this model reads only text, or runs without its vision tower; see "
+        "docs/images.md");
   std::optional<ImageCollector> collector;
   std::size_t taken = 0;  // of request.images
   LinkReader links(link_rules_, {kMaxPictureBytes}, stop);

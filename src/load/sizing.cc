@@ -123,7 +123,8 @@ ImageLimits image_limits(const Model& model, int max_length) {
   if (model.tower() == nullptr) return {};
   const TowerConfig& tower = model.tower()->config();
   const int tile_rows = std::min(tower.max_rows, max_length);
-  return {tile_rows, std::max(tile_rows, kCachedRows), tower.input.is_bidirectional};
+  return {tile_rows, std::max(tile_rows, kCachedRows), tower.input.is_bidirectional,
+          model.backend().traits().prefill_chunk};
 }
 
 }  // namespace
@@ -208,7 +209,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
         format_bytes(fixed), format_bytes(free),
         OptionText(options.memory_share ? "raise --gpu-memory-utilization" : "free some"),
         OptionText(options.kv_cache_tokens ? "--kv-cache-tokens" : "--max-model-len"),
-        OptionText(model.tower() != nullptr ? " or --image-max-tokens" : ""));
+        OptionText(model.tower() != nullptr ? " or --image-max-tokens, or add --language-model-only" : ""));
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
   limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));

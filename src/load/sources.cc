@@ -7,6 +7,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/adapter.h"
+#include "checkpoint/tower_error.h"
 #include "io/gguf/file.h"
 #include "load/drafter_setup.h"
 #include "load/loaded_model.h"
@@ -77,7 +78,7 @@ EngineOptions Sources::fetch() {
   return local;
 }
 
-// A failed download fails an update, since the cached revision may read images.
+// If the download fails during an update, this throws, so that the cached revision is used with its tower.
 std::string Sources::fetch_mmproj(const EngineOptions& local) {
   if (const auto known = found_mmprojs_.find(local.model); known != found_mmprojs_.end())
     return known->second;
@@ -94,18 +95,22 @@ std::string Sources::fetch_mmproj(const EngineOptions& local) {
   return found_mmprojs_[local.model] = path;
 }
 
-// An mmproj file that was only found must not keep its model from running.
+// A bad tower must not keep its model from reading text, unless the user has asked for images with a flag.
 void Sources::fetch_and_use(const std::function<void(const EngineOptions& local)>& use) {
   EngineOptions local = fetch();
-  if (local.mmproj == options_.mmproj) return use(local);
-  const Notify notify = each_once(notifier_of(options_));
+  const Notify notify = notifier_of(options_);
   try {
     use(local);
-    notify(fmt::format("reading images with {}", std::filesystem::path(local.mmproj).filename().string()));
-  } catch (const Error& error) {
-    if (std::string_view(error.what()).find(local.mmproj) == std::string_view::npos) throw;
-    notify(fmt::format("images are off, since the mmproj file does not load: {}", error.what()));
+    if (local.mmproj != options_.mmproj)
+      notify(fmt::format("reading images with {}", std::filesystem::path(local.mmproj).filename().string()));
+  } catch (const TowerError& error) {
+    if (!options_.mmproj.empty()) fail("the tower of --mmproj does not load: {}", OptionText::of(error));
+    if (options_.image_max_tokens)
+      fail("--image-max-tokens is given, but the vision tower does not load: {}", OptionText::of(error));
+    const std::string tower = local.mmproj.empty() ? "the vision tower" : "the mmproj file";
+    notify(fmt::format("images are off, since {} does not load: {}", tower, error.what()));
     local.mmproj.clear();
+    local.language_model_only = true;
     use(local);
   }
 }

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "checkpoint/tensor_names.h"
+#include "checkpoint/tower_error.h"
 #include "layers/moe.h"
 #include "models/layouts.h"
 
@@ -76,7 +77,7 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
     for (const char* prefix : kTowerPrefixes) tensors.ignore(prefix);
   }
   if (spec_.tower && !is_drafter())
-    tower_ = std::make_unique<VisionTower>(backend, *spec_.tower, tensors, tell);
+    tower_ = for_tower([&] { return std::make_unique<VisionTower>(backend, *spec_.tower, tensors, tell); });
   const std::unique_ptr<Tensors> view = spec_.view_tensors ? spec_.view_tensors(tensors) : nullptr;
   stack_.load(backend, view ? *view : tensors,
               {options.precision, info_.widens_bytes, tell, options.measure_importances != nullptr});

@@ -56,6 +56,7 @@ struct WeightSource {
   CodedMatrix codes;      // replaces `read` for kCodes, and for kInt4 that the checkpoint has quantised
   Gate gate;
   std::vector<LoraTerm> lora;
+  bool has_many_rows = false;  // it never decodes, as in a vision tower, so a GPU need not split its inputs
 
   int cols() const { return gated ? outputs / 2 : outputs; }
   int bits() const { return codes.read ? codes.format.bits : bits_in(precision); }
@@ -92,6 +93,7 @@ class Weight {
         precision(source.precision),
         bits(source.bits()),
         groups(source.groups),
+        has_many_rows(source.has_many_rows),
         bytes(source.bytes()) {}
   virtual ~Weight() = default;
 
@@ -102,6 +104,7 @@ class Weight {
   const Precision precision;
   const int bits;
   const int groups;
+  const bool has_many_rows;
   std::size_t bytes;  // less than the source's if the back end has compressed it
 };
 

@@ -31,6 +31,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
                                     {"lora", &options.lora},
                                     {"mmproj", &options.mmproj},
                                     {"task", &options.task},
+                                    {"kv_dir", &options.kv_dir},
                                     {"allowed_local_media_path", &options.allowed_local_media_path},
                                     {"quantization", &options.quant},
                                     {"draft_quantization", &options.draft_quant},
@@ -43,19 +44,21 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
                                     {"max_model_len", &options.max_model_len},
                                     {"max_num_seqs", &options.max_batch},
                                     {"prefill_chunk", &options.prefill_chunk},
+                                    {"image_max_tokens", &options.image_max_tokens},
                                     {"kv_cache_tokens", &options.kv_cache_tokens}}) {
     *target = fields.integer(key);
   }
   for (const auto& [key, target] : {std::pair{"lookup", &options.with_lookup},
                                     {"enable_prefix_caching", &options.prefix_cache},
                                     {"language_model_only", &options.language_model_only},
-                                    {"image_max_tokens", &options.image_max_tokens},
                                     {"enable_expert_parallel", &options.parallel.spreads_experts}}) {
     *target = fields.flag(key).value_or(*target);
   }
   options.allowed_media_domains = fields.texts("allowed_media_domains");
   options.parallel.tensor = fields.count("tensor_parallel_size");
   options.parallel.data = fields.count("data_parallel_size");
+  options.kv_host_gib = fields.number("kv_host_gib");
+  options.kv_dir_gib = fields.number("kv_dir_gib").value_or(options.kv_dir_gib);
   options.memory_share = fields.number("gpu_memory_utilization");
   if (const auto given = fields.text("chat_template")) options.chat_template = read_chat_template(*given);
   if (const Json* config = fields.find("speculative_config"))

@@ -6,15 +6,29 @@
 namespace forerun {
 
 EngineCore::EngineCore(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-                       Drafter* drafter)
-    : replicas_(model, limits, eos_tokens, drafter),
+                       Drafter* drafter, const KvFolder* folder)
+    : replicas_(model, limits, eos_tokens, drafter, folder),
       lookahead_(model.backend().traits().runs_ahead() ? 1 : 0) {
+  DiskProbe is_on_disk;
+  if (folder != nullptr) is_on_disk = std::bind_front(&KvFolder::has, folder);
   for (int replica = 0; replica < replicas(); ++replica) {
     auto controller =
         limits.drafts.hints ? std::make_unique<Controller>(limits, *limits.drafts.hints) : nullptr;
     Scheduler scheduler(limits, controller.get(),
-                        {model.info().expiring_window(), model.info().recurrent_layers > 0});
+                        {model.info().expiring_window(), model.info().recurrent_layers > 0}, is_on_disk);
     planners_.push_back({std::move(controller), std::move(scheduler)});
+  }
+}
+
+EngineCore::~EngineCore() {
+  try {
+    StepReport unread;
+    while (replicas_.disk() != nullptr && unread.disk_error.empty()) {
+      transfer_between_rounds();
+      if (!replicas_.disk()->is_busy() && !planners_[0].scheduler.has_unsaved()) break;
+      collect_disk_jobs(true, unread);
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a failed device only costs the cache
   }
 }
 
@@ -43,6 +57,36 @@ int EngineCore::total(int (Scheduler::*count)() const) const {
 
 StepReport EngineCore::step() {
   StepReport report;
+  collect_disk_jobs(false, report);
+  const bool has_run = run_rounds(report);
+  // The copies use the time in which the device would be idle. A waiting request may also need its files
+  // loaded.
+  if (!has_run || unfinished() == 0) transfer_between_rounds();
+  if (!has_run && unfinished() > 0) collect_disk_jobs(true, report);
+  return report;
+}
+
+// A saved state can spill only in the plan after its save.
+void EngineCore::transfer_between_rounds() {
+  for (int replica = 0; replica < replicas(); ++replica) {
+    for (bool has_saved = true; has_saved;) {
+      const StepPlan plan = planners_[replica].scheduler.plan_transfers();
+      has_saved = !plan.saves.empty();
+      if (has_saved || !plan.transfers.empty() || plan.transfers.awaited > 0)
+        replicas_.run_between_rounds(replica, plan);
+    }
+  }
+}
+
+void EngineCore::collect_disk_jobs(bool waits, StepReport& report) {
+  if (replicas_.disk() == nullptr) return;
+  const auto [jobs, error] = replicas_.disk()->take_results(waits);
+  for (const DiskJob& job : jobs) planners_[0].scheduler.finish(job);
+  if (!error.empty()) report.disk_error = error;
+}
+
+// Returns whether it has collected a round.
+bool EngineCore::run_rounds(StepReport& report) {
   // Enqueue the next round before collecting the one in flight, so the device never waits for the host.
   for (bool has_collected = false; in_flight_.size() <= lookahead_;) {
     Plans plans;
@@ -50,6 +94,10 @@ StepReport EngineCore::step() {
       plans.push_back(planner.scheduler.plan());
       for (const Admission& admission : plans.back().admissions)
         report.admitted.push_back({admission.id, admission.cached});
+    }
+    for (int replica = 0; replica < replicas(); ++replica) {
+      if (plans[replica].seqs.empty() && plans[replica].images.slice.count > 0)
+        replicas_.run_between_rounds(replica, std::exchange(plans[replica], {}));
     }
     if (std::ranges::all_of(plans, [](const StepPlan& plan) { return plan.seqs.empty(); })) break;
     replicas_.start(plans, [&](std::span<DraftTree> trees) {
@@ -65,10 +113,11 @@ StepReport EngineCore::step() {
     }
     replicas_.finish(plans);
     in_flight_.push_back(std::move(plans));
-    if (has_collected) return report;
+    if (has_collected) return true;
   }
-  if (!in_flight_.empty()) collect_oldest(report);
-  return report;
+  if (in_flight_.empty()) return false;
+  collect_oldest(report);
+  return true;
 }
 
 GrammarState* EngineCore::grammar_of(int replica, const StepPlan& plan, int seq) {

@@ -37,15 +37,19 @@ struct StepReport {
   std::vector<Admitted> admitted;  // prefill began in this step, also after a preemption
   std::vector<ScoredChunk> scored;
   std::vector<Progress> progress;
+  std::string disk_error;  // empty unless a write to the prefix cache's folder has failed
 };
 
 // Schedules and runs rounds, on token ids only. On a back end that runs ahead, it keeps one round in flight
 // while it plans the next.
 class EngineCore {
  public:
-  // `model` and `drafter` must outlive the core. `drafter` may be null.
-  EngineCore(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-             Drafter* drafter);
+  // `model`, `drafter` and `folder` must outlive the core. The last two may be null.
+  EngineCore(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter,
+             const KvFolder* folder = nullptr);
+  ~EngineCore();  // waits until the prefix cache's entries are on the disk
+  EngineCore(const EngineCore&) = delete;
+  EngineCore& operator=(const EngineCore&) = delete;
 
   void add(RequestId id, TokenizedRequest request, std::unique_ptr<Constraint> constraint);
   // For callers without ids of their own: the ids count from 0.
@@ -72,6 +76,9 @@ class EngineCore {
   };
   using Plans = std::vector<StepPlan>;  // by replica
 
+  bool run_rounds(StepReport& report);
+  void transfer_between_rounds();
+  void collect_disk_jobs(bool waits, StepReport& report);
   GrammarState* grammar_of(int replica, const StepPlan& plan, int seq);
   void mask(int replica, const StepPlan& plan);
   void collect_oldest(StepReport& report);

@@ -24,15 +24,28 @@ void ImageEncoder::admit(int slot, std::span<const PromptTile> tiles) const {
   upload(tower_.backend(), grids_.grids[slot], grids);
 }
 
-ImageRows ImageEncoder::encode(const ImagePlan& plan) const {
+ImageRows ImageEncoder::encode(const ImagePlan& plan) {
   std::span pixels(plan.pixels);
   std::span targets(plan.targets);
   const int unit = tower_.config().square_edge();
   for (const PromptTile& tile : plan.tiles) {
     const PictureSize size{tile.lines * unit, tile.columns * unit};
-    tower_.encode(size, pixels.first(3 * size.pixels()), targets.first(tile.rows()), rows_.features, memory_);
+    const auto run = [&] {
+      tower_.encode(size, pixels.first(3 * size.pixels()), targets.first(tile.rows()), rows_.features,
+                    memory_);
+    };
+    if (plan.slice.count > 0 && &tile == &plan.tiles.back()) {
+      sliced_ops_ = tower_.stack().record(run);
+    } else {
+      run();
+    }
     pixels = pixels.subspan(3 * size.pixels());
     targets = targets.subspan(tile.rows());
+  }
+  if (const auto [index, count] = plan.slice; count > 0) {
+    const std::size_t ops = sliced_ops_.size();
+    for (std::size_t i = ops * index / count; i < ops * (index + 1) / count; ++i)
+      tower_.stack().enqueue(sliced_ops_[i]);
   }
   upload(tower_.backend(), rows_.runs, plan.runs);
   upload(tower_.backend(), rows_.sources, plan.sources);

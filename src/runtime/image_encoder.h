@@ -14,13 +14,14 @@ class ImageEncoder {
 
   // Called when a prompt with these tiles takes `slot`.
   void admit(int slot, std::span<const PromptTile> tiles) const;
-  ImageRows encode(const ImagePlan& plan) const;
+  ImageRows encode(const ImagePlan& plan);
 
  private:
   const VisionTower& tower_;
   VisionTower::Memory memory_;
   ImageRows rows_;
   ImageGrids grids_;
+  std::vector<Op> sliced_ops_;  // the whole pass over the tile that is being encoded in slices
 };
 
 }  // namespace forerun

@@ -61,8 +61,14 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
   sequences.placeholder = model.tower()->config().input.placeholder;
 }
 
+std::vector<CacheRegion> regions_of(const RoundMemory& memory, const Drafter* drafter) {
+  std::vector<CacheRegion> regions = memory.caches.regions;
+  if (drafter != nullptr) std::ranges::copy(drafter->regions(), std::back_inserter(regions));
+  return regions;
+}
+
 ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-                         Drafter* drafter)
+                         Drafter* drafter, const KvFolder* folder)
     : model_(model),
       backend_(model.backend()),
       drafter_(drafter),
@@ -73,6 +79,8 @@ ModelRunner::ModelRunner(const Model& model, const Limits& limits, const std::ve
       runs_to_mask_(backend_.allocate_download_target(sizeof(SequenceRows) * limits.max_batch)),
       trees_to_mask_(backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch)),
       layout_arrived_(backend_.make_fence()) {
+  if (limits.tiers.slots != ByKind<int>{})
+    mover_.emplace(backend_, OffloadLayout{regions_of(memory_, drafter), limits.tiers.slots}, folder);
   for (HostBuffers& buffers : host_buffers_) {
     buffers = {backend_.allocate_download_target(sizeof(Outcome) * limits.max_batch),
                backend_.allocate_download_target(sizeof(DraftTree) * limits.max_batch),
@@ -139,9 +147,10 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
                download(trees_to_mask_, memory_.trees, seqs)};
     layout_arrived_->record();
   }
-  const ImageRows images =
-      memory_.images && !plan.images.runs.empty() ? memory_.images->encode(plan.images) : ImageRows{};
-  time_.is_typical = plan.images.tiles.empty();  // the cost models know nothing of the tower
+  const ImageRows images = encode_images(plan.images);
+  // The cost models know nothing of the tower, or of waiting for copies.
+  time_.is_typical = plan.images.tiles.empty() && plan.images.slice.count == 0 &&
+                     plan.transfers.restored.empty() && std::ssize(plan.transfers.evicted) <= plan.max_rows;
   replay({kForward, shape_.seqs, shape_.rows, forced_exchange, memory_.batch.is_small ? 1 : 0},
          [&] { forward(images); });
 }
@@ -261,11 +270,34 @@ void ModelRunner::grant(const std::vector<BlockGrant>& grants, DeviceTable<int> 
   }
 }
 
-void ModelRunner::apply(const StepPlan& plan) {
+ImageRows ModelRunner::encode_images(const ImagePlan& plan) {
+  if (!memory_.images || (plan.runs.empty() && plan.slice.count == 0)) return {};
+  const ImageRows rows = memory_.images->encode(plan);
+  return plan.runs.empty() ? ImageRows{} : rows;
+}
+
+void ModelRunner::run_between_rounds(const StepPlan& plan) {
+  if (drafter_ != nullptr && !plan.admissions.empty()) drafter_->settle();
+  update_caches(plan);
+  if (plan.images.slice.count == 0) return;
+  encode_images(plan.images);
+  // Without a wait, all slices would queue up on the device, ahead of any new request.
+  const std::unique_ptr<Fence> done = backend_.make_fence();
+  done->record();
+  done->wait();
+}
+
+void ModelRunner::update_caches(const StepPlan& plan) {
+  if (mover_) mover_->spill(plan.transfers);
   for (const auto [slot, snapshot] : plan.saves) copy_state(slot, memory_.caches.recurrent.slots + snapshot);
+  if (mover_ && !plan.transfers.restored.empty()) mover_->restore(plan.transfers);
   for (const Admission& admission : plan.admissions) admit(admission);
   grant(plan.grants, memory_.sequences.blocks);
   grant(plan.window_grants, memory_.caches.window_blocks);
+}
+
+void ModelRunner::apply(const StepPlan& plan) {
+  update_caches(plan);
   std::vector<SequencePlan> padded = plan.seqs;
   padded.resize(shape_.seqs);
   upload(backend_, memory_.seqs, padded);

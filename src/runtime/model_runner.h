@@ -11,6 +11,7 @@
 #include "draft/drafter.h"
 #include "models/model.h"
 #include "runtime/image_encoder.h"
+#include "runtime/kv_mover.h"
 #include "schedule/controller.h"
 
 namespace forerun {
@@ -38,6 +39,9 @@ struct RoundMemory {
   std::optional<ImageEncoder> images;
 };
 
+// Where the prefix cache's entries lie. `drafter` may be null.
+std::vector<CacheRegion> regions_of(const RoundMemory& memory, const Drafter* drafter);
+
 // A round's results on the host. The spans are valid until the next finish().
 struct RoundResult {
   std::span<const Outcome> outcomes;
@@ -59,9 +63,13 @@ class ModelRunner {
  public:
   static constexpr int kMaxInFlight = 2;
 
-  // `drafter` may be null.
+  // `drafter` and `folder` may be null.
   ModelRunner(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-              Drafter* drafter);
+              Drafter* drafter, const KvFolder* folder = nullptr);
+
+  // Runs a plan without sequences: its transfers, saves and admissions, and the tower's slice.
+  void run_between_rounds(const StepPlan& plan);
+  DiskWorker* disk() { return mover_ ? mover_->disk() : nullptr; }
 
   // Enqueues drafting and the forward pass. A back end that does not run ahead calls `prune` before it
   // assigns rows. A plan without sequences belongs to an idle replica, and has no result to collect.
@@ -101,6 +109,8 @@ class ModelRunner {
     RoundResult result;
   };
 
+  ImageRows encode_images(const ImagePlan& plan);
+  void update_caches(const StepPlan& plan);
   void apply(const StepPlan& plan);
   void admit(const Admission& admission);
   void copy_state(int from, int to);  // rows of RecurrentCache::states
@@ -127,6 +137,7 @@ class ModelRunner {
   int max_tree_rows_;
   Arena arena_;
   RoundMemory memory_;
+  std::optional<KvMover> mover_;  // with lower tiers
   std::map<GraphKey, Graph> graphs_;
   std::array<HostBuffers, kMaxInFlight> host_buffers_;
   Memory runs_to_mask_;

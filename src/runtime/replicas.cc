@@ -10,10 +10,13 @@ namespace {
 
 // Writes or reads the fields that ModelRunner needs. The admitted requests follow the plan on the wire.
 void pass_plan(auto& wire, auto& plan) {
+  auto& moves = plan.transfers;
+  wire(moves.evicted, moves.cooled, moves.ticket, moves.awaited, moves.restored, moves.reserved);
   wire(plan.saves, plan.admissions, plan.grants, plan.window_grants, plan.seqs, plan.admission_ids,
        plan.max_rows, plan.max_logit_rows, plan.has_prefill, plan.has_short_contexts, plan.has_masks,
        plan.has_scores, plan.trees, plan.draft_rows, plan.control, plan.row_prices, plan.lag,
-       plan.images.tiles, plan.images.pixels, plan.images.targets, plan.images.runs, plan.images.sources);
+       plan.images.tiles, plan.images.pixels, plan.images.targets, plan.images.slice, plan.images.runs,
+       plan.images.sources);
 }
 
 void pass_request(auto& wire, auto& request) {
@@ -21,11 +24,25 @@ void pass_request(auto& wire, auto& request) {
        request.tree, request.stop_tokens, request.prediction, request.images.tiles);
 }
 
+void write_plan(WireWriter& wire, const StepPlan& plan) {
+  pass_plan(wire, plan);
+  for (const Admission& admission : plan.admissions) pass_request(wire, *admission.request);
+}
+
+// The plan's admissions point into `requests`.
+void read_plan(WireReader& wire, StepPlan& plan, std::deque<TokenizedRequest>& requests) {
+  pass_plan(wire, plan);
+  for (Admission& admission : plan.admissions) {
+    pass_request(wire, requests.emplace_back());
+    admission.request = &requests.back();
+  }
+}
+
 }  // namespace
 
 Replicas::Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
-                   Drafter* drafter)
-    : ranks_(model.ranks()), runner_(model, limits, eos_tokens, drafter) {}
+                   Drafter* drafter, const KvFolder* folder)
+    : ranks_(model.ranks()), runner_(model, limits, eos_tokens, drafter, folder) {}
 
 Replicas::~Replicas() {
   for (int replica = 0; replica < size() && ranks_ != nullptr && ranks_->rank() == 0; ++replica)
@@ -41,11 +58,19 @@ void Replicas::start(std::span<const StepPlan> plans, const PruneTrees& prune) {
   if (ranks_ == nullptr) return runner_.start(plans[0], prune);
   for (int replica = 0; replica < size(); ++replica) {
     WireWriter wire;
-    pass_plan(wire(Command::kStart, ranks_->forced), plans[replica]);
-    for (const Admission& admission : plans[replica].admissions) pass_request(wire, *admission.request);
+    write_plan(wire(Command::kStart, ranks_->forced), plans[replica]);
     send_to_replica(replica, wire.bytes());
   }
   runner_.start(plans[0]);
+}
+
+void Replicas::run_between_rounds(int replica, const StepPlan& plan) {
+  if (ranks_ != nullptr) {
+    WireWriter wire;
+    write_plan(wire(Command::kBetweenRounds), plan);
+    send_to_replica(replica, wire.bytes());
+  }
+  if (replica == 0) runner_.run_between_rounds(plan);
 }
 
 Layout Replicas::layout(int replica) {
@@ -82,16 +107,16 @@ void Replicas::follow() {
   for (Command command{}; command != Command::kStop;) {
     WireReader wire(world.receive(0));
     wire(command);
+    std::deque<TokenizedRequest> requests;
     if (command == Command::kStart) {
       wire(ranks_->forced);
-      pass_plan(wire, plan);
-      std::deque<TokenizedRequest> requests;
-      for (Admission& admission : plan.admissions) {
-        pass_request(wire, requests.emplace_back());
-        admission.request = &requests.back();
-      }
+      read_plan(wire, plan, requests);
       runner_.start(plan);
       if (!plan.has_masks) runner_.finish(plan);
+    } else if (command == Command::kBetweenRounds) {
+      StepPlan between;
+      read_plan(wire, between, requests);
+      runner_.run_between_rounds(between);
     } else if (command == Command::kLayout) {
       const auto [runs, trees] = runner_.layout();
       world.send(0, WireWriter()(runs, trees).bytes());

@@ -13,7 +13,8 @@ namespace forerun {
 // a single rank, there is one replica and nothing is sent.
 class Replicas {
  public:
-  Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter);
+  Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens, Drafter* drafter,
+           const KvFolder* folder);
   ~Replicas();
   Replicas(const Replicas&) = delete;
   Replicas& operator=(const Replicas&) = delete;
@@ -23,6 +24,8 @@ class Replicas {
 
   // Takes one plan for each replica; an idle replica's has no sequences. Only a single rank uses `prune`.
   void start(std::span<const StepPlan> plans, const PruneTrees& prune);
+  void run_between_rounds(int replica, const StepPlan& plan);  // as in ModelRunner
+  DiskWorker* disk() { return runner_.disk(); }
   Layout layout(int replica);
   void mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks);
   void finish(std::span<const StepPlan> plans);
@@ -32,7 +35,7 @@ class Replicas {
   void follow();
 
  private:
-  enum class Command { kStart, kLayout, kMask, kFinish, kCollect, kStop };
+  enum class Command { kStart, kBetweenRounds, kLayout, kMask, kFinish, kCollect, kStop };
 
   int first_rank_of(int replica) const { return replica * ranks_->layout().replica_ranks(); }
   void send_to_replica(int replica, const std::string& message) const;

@@ -1,76 +1,162 @@
 #include "schedule/kv_cache_manager.h"
 
+#include <openssl/sha.h>
+
 #include <algorithm>
 #include <utility>
 
 namespace forerun {
+namespace {
 
-KvCacheManager::Key KvCacheManager::next_key(const BlockChain& chain, std::span<const Token> tokens,
-                                             int count) {
-  Key key{.before = chain.last_prefix, .salt = chain.known == 0 ? chain.salt : ""};
-  key.tokens.fill(-1);
-  const int first = kBlockTokens * chain.known;
-  std::ranges::copy(tokens.subspan(first, count + 1), key.tokens.begin());
-  std::ranges::copy(tiles_between(chain.tiles, first, first + count + 1), std::back_inserter(key.tiles));
-  return key;
+// A later turn often differs from this one within the prompt's last few tokens, where a template starts the
+// answer.
+constexpr int kLastTurnTokens = 64;
+
+template <class T>
+void append_bytes(std::string& key, std::span<const T> values) {
+  key.append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
 }
 
-// Returns the key's prefix id, which is new unless the key is already cached.
-std::int64_t KvCacheManager::add_prefix(const Key& key) {
-  const auto [entry, is_new] = prefix_of_.emplace(key, ++last_prefix_);
-  if (is_new) key_of_.emplace(entry->second, key);
-  return entry->second;
-}
-
-void KvCacheManager::match_tail(BlockChain& chain, std::span<const Token> tokens) {
-  const int left = static_cast<int>(tokens.size()) - chain.known * kBlockTokens;
-  for (int count = std::min(left, kBlockTokens) - 1; count > 0; --count) {
-    const auto found = prefix_of_.find(next_key(chain, tokens, count));
-    if (found == prefix_of_.end() || !snapshots_.has(found->second)) continue;
-    chain.tail_prefix = found->second;
-    chain.tail_tokens = count;
-    return;
+// The prefix that ends `count` tokens after the chain's known blocks. It includes the next token, since
+// EAGLE's KV for a token depends on the next one. It also includes the overlapping tiles, since all
+// placeholders have one id.
+Prefix next_prefix(const BlockChain& chain, std::span<const Token> tokens, int count = kBlockTokens) {
+  const int first = kBlockTokens * chain.known();
+  const std::span<const PromptTile> tiles = tiles_between(chain.tiles, first, first + count + 1);
+  std::string key;
+  append_bytes<int>(key, std::array{first, count, static_cast<int>(tiles.size())});
+  append_bytes(key, tokens.subspan(first, count + 1));
+  for (const PromptTile& tile : tiles) {
+    append_bytes<int>(key, std::array{tile.position, tile.lines, tile.columns, tile.key.index});
+    append_bytes<std::uint8_t>(key, tile.key.image);
   }
+  first == 0 ? append_bytes<char>(key, chain.salt) : append_bytes<std::uint8_t>(key, chain.prefixes.back());
+  Prefix prefix;
+  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), prefix.data());
+  return prefix;
 }
 
-// The longest prefix, in blocks, whose sliding window and recurrent snapshot are cached too.
-int KvCacheManager::usable(const std::vector<std::int64_t>& prefixes) const {
-  int best = 0;
-  for (int end = 1, first_whole = 0; end <= std::ssize(prefixes); ++end) {
-    if (kinds_.window > 0 && !windows_.has(prefixes[end - 1])) first_whole = end;
-    if (first_whole <= first_in_window(end * kBlockTokens) &&
-        (!kinds_.is_recurrent || snapshots_.has(prefixes[end - 1])))
-      best = end;
+}  // namespace
+
+KvCacheManager::KvCacheManager(const Limits& limits, CacheKinds kinds, DiskProbe is_on_disk)
+    : most_idle_(limits.idle_blocks),
+      kinds_(kinds),
+      // A prompt takes all its blocks at once, but its windows chunk by chunk.
+      pools_{{{kBlockEntry, limits.blocks, limits.tiers, limits.blocks_per_sequence()},
+              {kWindowEntry, limits.window_blocks(kinds.window), limits.tiers,
+               ceil_div(limits.prefill_chunk, kBlockTokens)},
+              {kSnapshotEntry, limits.snapshots, limits.tiers, 2 * kMaxSnapshotPoints}}},
+      is_on_disk_(std::move(is_on_disk)) {}
+
+BlockChain KvCacheManager::find_prefix(std::span<const Token> tokens, const std::string& salt,
+                                       std::vector<PromptTile> tiles, auto has) const {
+  const auto length = static_cast<int>(tokens.size());
+  BlockChain chain{.salt = salt, .tiles = std::move(tiles), .prompt_blocks = ceil_div(length, kBlockTokens)};
+  while (chain.known() < (length - 1) / kBlockTokens) {
+    const Prefix prefix = next_prefix(chain, tokens);
+    if (!has(kBlockEntry, prefix)) break;
+    chain.prefixes.push_back(prefix);
   }
-  return best;
+  chain.matched = chain.known();
+  for (int count = std::min(length - chain.known() * kBlockTokens, kBlockTokens) - 1;
+       kinds_.is_recurrent && count > 0 && chain.tail_tokens == 0; --count) {
+    chain.tail_prefix = next_prefix(chain, tokens, count);
+    if (has(kBlockEntry, chain.tail_prefix) && has(kSnapshotEntry, chain.tail_prefix))
+      chain.tail_tokens = count;
+  }
+  // Without a tail, the match ends at the last block whose sliding window and recurrent snapshot are cached
+  // too.
+  for (int checked = chain.known(); chain.tail_tokens == 0 && chain.known() > 0;) {
+    if (kinds_.is_recurrent && !has(kSnapshotEntry, chain.prefixes.back())) {
+      chain.prefixes.pop_back();
+    } else if (checked = std::min(checked, chain.known());
+               kinds_.window == 0 || checked <= first_in_window(chain.matched_tokens())) {
+      break;
+    } else if (!has(kWindowEntry, chain.prefixes[--checked])) {
+      chain.prefixes.resize(checked);
+    }
+  }
+  chain.expired = first_in_window(chain.known() * kBlockTokens);
+  return chain;
+}
+
+void KvCacheManager::for_each_entry(const BlockChain& chain, auto visit) const {
+  for (const Prefix& prefix : chain.prefixes) visit(kBlockEntry, prefix);
+  if (chain.tail_tokens > 0) visit(kBlockEntry, chain.tail_prefix);
+  for (int index = chain.expired; index < chain.known(); ++index) visit(kWindowEntry, chain.prefixes[index]);
+  if (kinds_.is_recurrent && chain.matched_tokens() > 0) visit(kSnapshotEntry, chain.end_prefix());
 }
 
 BlockChain KvCacheManager::match_prefix(std::span<const Token> tokens, const std::string& salt,
                                         std::vector<PromptTile> tiles) {
-  BlockChain chain{.salt = salt,
-                   .tiles = std::move(tiles),
-                   .prompt_blocks = ceil_div(static_cast<int>(tokens.size()), kBlockTokens)};
-  std::vector<std::int64_t> prefixes;
-  for (; chain.known < (std::ssize(tokens) - 1) / kBlockTokens; ++chain.known) {
-    const auto found = prefix_of_.find(next_key(chain, tokens));
-    if (found == prefix_of_.end()) break;
-    prefixes.push_back(chain.last_prefix = found->second);
-  }
-  if (kinds_.is_recurrent) match_tail(chain, tokens);
-  chain.matched = chain.known;
-  if (chain.tail_tokens == 0) chain.known = usable(prefixes);
-  chain.last_prefix = chain.known > 0 ? prefixes[chain.known - 1] : 0;
-  while (chain.size() < chain.known) chain.blocks.push_back(blocks_.share(prefixes[chain.size()]));
-  if (chain.tail_tokens > 0) chain.blocks.push_back(blocks_.share(chain.tail_prefix));
-  chain.expired = first_in_window(chain.known * kBlockTokens);
-  while (chain.windows_end() < chain.known)
-    chain.windows.push_back(windows_.share(prefixes[chain.windows_end()]));
+  BlockChain chain =
+      find_prefix(tokens, salt, std::move(tiles), [this](EntryKind kind, const Prefix& prefix) {
+        const TieredPool& pool = pools_[kind];
+        return kind == kSnapshotEntry && pool.free() == 0 ? pool.is_on_device(prefix) : pool.has(prefix);
+      });
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
+    if (kind == kSnapshotEntry) return;
+    const int number = pools_[kind].is_on_device(prefix) ? pools_[kind].share(prefix) : BlockChain::kOnHost;
+    kind == kBlockEntry ? chain.blocks.push_back(number) : chain.windows.push_back(number);
+  });
   return chain;
+}
+
+// All slots are held first, since making room on the device spills other entries to the host.
+void KvCacheManager::restore(BlockChain& chain) {
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
+    if (!pools_[kind].is_on_device(prefix)) pools_[kind].hold_slot(prefix);
+  });
+  int block = 0;
+  int window = 0;
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
+    TieredPool& pool = pools_[kind];
+    if (kind == kSnapshotEntry) {
+      if (!pool.is_on_device(prefix)) pool.release(pool.restore(prefix));  // start_prefill() takes it next
+      return;
+    }
+    int& number = kind == kBlockEntry ? chain.blocks[block++] : chain.windows[window++];
+    if (number == BlockChain::kOnHost) number = pool.restore(prefix);
+  });
+}
+
+std::int64_t KvCacheManager::load_prefix(std::span<const Token> tokens, const std::string& salt,
+                                         std::vector<PromptTile> tiles) {
+  if (!is_on_disk_) return 0;
+  const BlockChain chain =
+      find_prefix(tokens, salt, std::move(tiles), [this](EntryKind kind, const Prefix& prefix) {
+        return pools_[kind].has(prefix) || is_on_disk_(kind, prefix);
+      });
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) { pools_[kind].hold_slot(prefix); });
+  bool waits = false;
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
+    TieredPool& pool = pools_[kind];
+    if (!pool.has(prefix) && !pool.is_loading(prefix) && pool.load(prefix)) ++started_loads_;
+    waits |= pool.is_loading(prefix);
+  });
+  return waits ? started_loads_ : 0;
+}
+
+void KvCacheManager::finish(const DiskJob& job) {
+  if (job.action == DiskJob::kLoad) ++finished_loads_;
+  pools_[job.kind].finish(job);
+}
+
+Transfers KvCacheManager::take_transfers(int rows, int prompts) {
+  const int blocks = 8 + rows / kBlockTokens * 2;
+  Transfers transfers;
+  for (const EntryKind kind : kEntryKinds)
+    pools_[kind].take(kind == kSnapshotEntry ? 1 + prompts * kMaxSnapshotPoints : blocks, transfers);
+  return transfers;
+}
+
+void KvCacheManager::keep(EntryKind kind, const Prefix& prefix, bool is_worth_a_file) {
+  is_on_disk_&& is_worth_a_file ? pools_[kind].save(prefix) : pools_[kind].keep(prefix);
 }
 
 bool KvCacheManager::extend_windows(BlockChain& chain, int blocks) {
   if (kinds_.window == 0 || chain.windows_end() >= blocks) return false;
-  chain.windows.push_back(windows_.allocate());
+  chain.windows.push_back(pools_[kWindowEntry].allocate());
   return true;
 }
 
@@ -78,75 +164,95 @@ bool KvCacheManager::extend_windows(BlockChain& chain, int blocks) {
 // cache, and near the end, since a conversation continues or has its last turn edited.
 int KvCacheManager::start_prefill(BlockChain& chain, int length, int history) {
   if (!kinds_.is_recurrent) return -1;
+  TieredPool& snapshots = pools_[kSnapshotEntry];
   const int cached = chain.matched_tokens();
-  const int start =
-      cached > 0 ? snapshots_.share(chain.tail_tokens > 0 ? chain.tail_prefix : chain.last_prefix) : -1;
+  const int start = cached > 0 ? snapshots.share(chain.end_prefix()) : -1;
   if (std::exchange(chain.tail_tokens, 0) > 0) {
-    blocks_.clear_prefix(chain.blocks.back());
-    snapshots_.clear_prefix(start);
-    forget(chain.tail_prefix);
+    pools_[kBlockEntry].clear_prefix(chain.blocks.back());
+    snapshots.clear_prefix(start);
   }
   static_assert(kMaxSnapshotPoints == 8);
   // If the last turn starts in a tail's block, that block's end is the nearest place.
   const int last_turn = std::min(std::max(history, round_up(cached, kBlockTokens)), length - 1);
+  chain.saved_points = {length - 1, chain.matched * kBlockTokens, last_turn};
+  for (int& point : chain.saved_points) point -= point % kBlockTokens;
   for (const int end : {length - 1, chain.matched * kBlockTokens, last_turn, length - 64, length - 256,
                         length - 1024, length - 4096, length > 2048 ? length / 2 : 0}) {
     const int point = end / kBlockTokens * kBlockTokens;
-    if (most_idle_ > 0 && point > cached && snapshots_.free() > 0 &&
+    if (most_idle_ > 0 && point > cached && snapshots.free() > 0 &&
         std::ranges::count(chain.snapshot_points, point, &SnapshotPoint::length) == 0)
-      chain.snapshot_points.push_back({point, snapshots_.allocate()});
+      chain.snapshot_points.push_back({point, snapshots.allocate()});
   }
   std::ranges::sort(chain.snapshot_points, std::greater(), &SnapshotPoint::length);
-  if (start >= 0) snapshots_.release(start);
+  if (start >= 0) snapshots.release_later(start);
   return start;
-}
-
-void KvCacheManager::extend(BlockChain& chain) {
-  if (blocks_.free() == blocks_.idle()) evict_lru();
-  chain.blocks.push_back(blocks_.allocate());
 }
 
 // If another request has already cached the same tokens, this chain's block stays private.
 void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, int cached) {
-  for (; most_idle_ > 0 && chain.known < cached / kBlockTokens; ++chain.known) {
-    chain.last_prefix = add_prefix(next_key(chain, tokens));
-    blocks_.set_prefix(chain.blocks[chain.known], chain.last_prefix);
-    if (kinds_.window > 0) windows_.set_prefix(chain.windows[chain.known - chain.expired], chain.last_prefix);
-    if (chain.snapshot_points.empty() ||
-        chain.snapshot_points.back().length > (chain.known + 1) * kBlockTokens)
+  auto& [blocks, windows, snapshots] = pools_;
+  while (most_idle_ > 0 && chain.known() < cached / kBlockTokens) {
+    const int index = chain.known();
+    const Prefix prefix = chain.prefixes.emplace_back(next_prefix(chain, tokens));
+    if (blocks.set_prefix(chain.blocks[index], prefix)) keep(kBlockEntry, prefix);
+    if (kinds_.window > 0) windows.set_prefix(chain.windows[index - chain.expired], prefix);
+    if (chain.snapshot_points.empty() || chain.snapshot_points.back().length > chain.matched_tokens())
       continue;
-    snapshots_.set_prefix(chain.snapshot_points.back().snapshot, chain.last_prefix);
-    snapshots_.release(chain.snapshot_points.back().snapshot);
+    const auto [length, snapshot] = chain.snapshot_points.back();
+    if (snapshots.set_prefix(snapshot, prefix))
+      keep(kSnapshotEntry, prefix, std::ranges::count(chain.saved_points, length) > 0);
+    snapshots.release(snapshot);
     chain.snapshot_points.pop_back();
   }
+  // Windows are large, so only those at the end of the prompt and of the answer may leave the device.
+  const int first_kept = first_in_window(chain.prompt_blocks * kBlockTokens - kLastTurnTokens);
   for (; !chain.windows.empty() && chain.expired < first_in_window(cached); ++chain.expired) {
-    windows_.release(chain.windows.front(),
-                     chain.expired < chain.prompt_blocks ? LruPool::kGeneral : LruPool::kDecoded);
+    const bool is_prompt = chain.expired < chain.prompt_blocks;
+    if (is_prompt && chain.expired >= first_kept && most_idle_ > 0)
+      keep(kWindowEntry, chain.prefixes[chain.expired]);
+    windows.release(chain.windows.front(), is_prompt ? LruPool::kGeneral : LruPool::kDecoded);
     chain.windows.pop_front();
   }
 }
 
 // A tail has no sliding window, so a model with both kinds of layer leaves none.
 int KvCacheManager::publish_end(BlockChain& chain, std::span<const Token> tokens, int cached) {
+  auto& [blocks, windows, snapshots] = pools_;
   const int count = cached % kBlockTokens;
-  if (!kinds_.is_recurrent || most_idle_ == 0 || snapshots_.free() == 0 || (count > 0 && kinds_.window > 0))
+  if (!kinds_.is_recurrent || most_idle_ == 0 || snapshots.free() == 0 || (count > 0 && kinds_.window > 0))
     return -1;
-  const std::int64_t prefix = count > 0 ? add_prefix(next_key(chain, tokens, count)) : chain.last_prefix;
-  if (count > 0) blocks_.set_prefix(chain.blocks[chain.known], prefix);
-  if (snapshots_.has(prefix)) return -1;
-  const int snapshot = snapshots_.allocate();
-  snapshots_.set_prefix(snapshot, prefix);
-  snapshots_.release(snapshot);
+  const Prefix prefix = count > 0 ? next_prefix(chain, tokens, count) : chain.prefixes.back();
+  if (count > 0 && blocks.set_prefix(chain.blocks[chain.known()], prefix)) keep(kBlockEntry, prefix);
+  if (snapshots.is_on_device(prefix)) return -1;
+  const int snapshot = snapshots.allocate();
+  snapshots.set_prefix(snapshot, prefix);
+  snapshots.mark_unwritten(snapshot);
+  keep(kSnapshotEntry, prefix);
+  snapshots.release(snapshot);
   return snapshot;
+}
+
+void KvCacheManager::retire(BlockChain& chain) {
+  for (int index = chain.expired; index < std::min(chain.windows_end(), chain.known()); ++index)
+    keep(kWindowEntry, chain.prefixes[index]);
+  // A prefix is useless without its start, so the folder must drop its end first.
+  for (int index = chain.known() - 1; is_on_disk_ && index >= 0; --index)
+    pools_[kBlockEntry].touch(chain.prefixes[index]);
+  release(chain);
 }
 
 // Blocks are released last to first, so that the end of a prefix is evicted before its start.
 void KvCacheManager::release(BlockChain& chain) {
-  for (; !chain.blocks.empty(); chain.blocks.pop_back()) blocks_.release(chain.blocks.back());
-  for (const int window : chain.windows) windows_.release(window);
-  for (const SnapshotPoint& point : chain.snapshot_points) snapshots_.release(point.snapshot);
+  auto& [blocks, windows, snapshots] = pools_;
+  for (; !chain.blocks.empty(); chain.blocks.pop_back()) {
+    if (chain.blocks.back() != BlockChain::kOnHost) blocks.release(chain.blocks.back());
+  }
+  for (const int window : chain.windows) {
+    if (window != BlockChain::kOnHost) windows.release(window);
+  }
+  for (const SnapshotPoint& point : chain.snapshot_points) snapshots.release(point.snapshot);
   chain = {};
-  while (blocks_.idle() > most_idle_) evict_lru();
+  while (blocks.idle() > most_idle_) blocks.evict();
 }
 
 }  // namespace forerun

@@ -13,33 +13,49 @@ int LruPool::allocate() {
   return number;
 }
 
-std::int64_t LruPool::evict() {
+LruPool::Entry LruPool::cool() {
   std::list<int>& fuller = idle_[idle_[kGeneral].size() > idle_[kDecoded].size() ? kGeneral : kDecoded];
-  const std::int64_t prefix = cached_.extract(fuller.front()).mapped().prefix;
-  emptied_.push_back(by_prefix_.extract(prefix).mapped());
-  fuller.pop_front();
-  return prefix;
+  const int number = fuller.front();
+  idle_[kCooled].splice(idle_[kCooled].end(), fuller, fuller.begin());
+  Cached& cached = cached_.at(number);
+  cached.queue = kCooled;
+  return {cached.prefix, number};
 }
 
-int LruPool::share(std::int64_t prefix) {
-  const int number = by_prefix_.at(prefix);
+LruPool::Entry LruPool::evict() {
+  if (idle_[kCooled].empty()) cool();
+  const int number = idle_[kCooled].front();
+  const Prefix prefix = cached_.at(number).prefix;
+  idle_[kCooled].pop_front();
+  clear_prefix(number);
+  emptied_.push_back(number);
+  return {prefix, number};
+}
+
+int LruPool::share(const Prefix& prefix) {
+  const int number = number_of(prefix);
   Cached& cached = cached_.at(number);
   if (cached.users++ == 0) idle_[cached.queue].erase(cached.idle);
   return number;
 }
 
-void LruPool::set_prefix(int number, std::int64_t prefix) {
-  if (by_prefix_.emplace(prefix, number).second) cached_.emplace(number, Cached{prefix, 1, kGeneral, {}});
+bool LruPool::set_prefix(int number, const Prefix& prefix) {
+  const bool is_new = by_prefix_.emplace(prefix, number).second;
+  if (is_new) cached_.emplace(number, Cached{prefix, 1, kGeneral, {}});
+  return is_new;
 }
 
-void LruPool::release(int number, Queue queue) {
-  const auto cached = cached_.find(number);
-  if (cached == cached_.end()) {
-    emptied_.push_back(number);
-  } else if (--cached->second.users == 0) {
-    cached->second.queue = queue;
-    cached->second.idle = idle_[queue].insert(idle_[queue].end(), number);
+void LruPool::release(int number, Queue queue, bool keeps) {
+  if (const auto cached = cached_.find(number); cached != cached_.end()) {
+    if (--cached->second.users > 0) return;
+    if (keeps) {
+      cached->second.queue = queue;
+      cached->second.idle = idle_[queue].insert(idle_[queue].end(), number);
+      return;
+    }
+    clear_prefix(number);
   }
+  emptied_.push_back(number);
 }
 
 }  // namespace forerun

@@ -8,6 +8,7 @@
 
 #include "forerun/request.h"
 #include "schedule/image_tiles.h"
+#include "schedule/transfers.h"
 #include "state/batch.h"
 #include "state/draft_profile.h"
 #include "state/tree_shape.h"
@@ -52,6 +53,7 @@ struct ImageLimits {
   int tile_rows = 0;              // of the largest tile
   int cached_rows = 0;            // see TileCache
   bool is_bidirectional = false;  // a prefill chunk must not end inside a tile
+  int slice_rows = 1 << 30;       // the tower reads about this many in the time of a usual prefill chunk
 };
 
 struct Limits {
@@ -66,6 +68,7 @@ struct Limits {
   std::optional<CostHints> chunk_hints;  // with hints, prefill chunks shrink so that streams keep flowing
   int usual_chunk = prefill_chunk;       // with hints, the sizer goes above this only while rounds stay short
   ImageLimits images;
+  TierLimits tiers;
 
   // A chunk may run over, to the end of a tile.
   int max_prefill_rows() const { return prefill_chunk + (images.is_bidirectional ? images.tile_rows : 0); }
@@ -165,19 +168,30 @@ struct Sizing {
   bool is_probe = false;  // the round retries a neural drafter that has not been paying off
 };
 
+// One of `count` equal parts of the tower's pass over a large tile.
+struct TileSlice {
+  int index = 0;
+  int count = 0;
+
+  bool is_last() const { return index == count - 1; }
+};
+
 // A round's work on images.
 struct ImagePlan {
-  // The tiles that the tower reads first, with the pixels and the TileCache rows of one after another.
+  // The tiles to encode before the forward pass. Their pixels and TileCache rows are concatenated in order.
   std::vector<PromptTile> tiles;
   std::vector<std::uint8_t> pixels;
   std::vector<int> targets;
+  TileSlice slice;  // if it has a count: of the last of `tiles`, or without tiles of an earlier plan's
   // As in ImageRows.
   std::vector<ImageRun> runs;
   std::vector<int> sources;
 };
 
 struct StepPlan {
-  std::vector<StateSave> saves;  // these run first, since an admission may take the slot or the snapshot
+  Transfers transfers;
+  // These run after the spills, and before a restore or an admission takes the snapshot or the slot.
+  std::vector<StateSave> saves;
   std::vector<Admission> admissions;
   std::vector<BlockGrant> grants;
   std::vector<BlockGrant> window_grants;

@@ -5,12 +5,8 @@
 
 namespace forerun {
 
-Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds kinds)
-    : limits_(limits),
-      kinds_(kinds),
-      controller_(controller),
-      blocks_(limits.blocks, limits.idle_blocks, kinds, limits.window_blocks(kinds.window),
-              limits.snapshots) {
+Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds kinds, DiskProbe is_on_disk)
+    : limits_(limits), kinds_(kinds), controller_(controller), blocks_(limits, kinds, std::move(is_on_disk)) {
   // With this many blocks, the oldest request can always finish.
   FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));
   if (limits.chunk_hints) chunks_.emplace(*limits.chunk_hints, limits.usual_chunk, limits.prefill_chunk);
@@ -41,8 +37,14 @@ StepPlan Scheduler::plan() {
   const bool all_fit = max_nodes_ == 0 || reserve_or_preempt(plan);
   if (max_nodes_ > 0) plan_decode(plan);
   plan_prefill(plan, all_fit);
-  if (!plan.seqs.empty()) plan.saves = std::exchange(saves_, {});
+  if (plan.seqs.empty() && plan.images.slice.count == 0) return plan;
+  plan.transfers = blocks_.take_transfers(plan.max_rows, static_cast<int>(plan.admissions.size()));
+  plan.saves = std::exchange(saves_, {});
   return plan;
+}
+
+StepPlan Scheduler::plan_transfers() {
+  return {.transfers = blocks_.take_transfers(limits_.max_length, 2), .saves = std::exchange(saves_, {})};
 }
 
 std::ptrdiff_t Scheduler::running_index_of(std::int64_t admission_id) const {
@@ -101,7 +103,7 @@ void Scheduler::retire(std::vector<Entry>::iterator entry, bool has_settled) {
 }
 
 void Scheduler::remove_running(std::vector<Entry>::iterator entry) {
-  blocks_.release(entry->chain);
+  blocks_.retire(entry->chain);
   free_slots_.push_back(entry->slot);
   running_.erase(entry);
 }

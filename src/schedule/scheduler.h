@@ -18,7 +18,8 @@ namespace forerun {
 class Scheduler {
  public:
   // `controller` is null for trees of a fixed size.
-  explicit Scheduler(const Limits& limits, Controller* controller = nullptr, CacheKinds kinds = {});
+  explicit Scheduler(const Limits& limits, Controller* controller = nullptr, CacheKinds kinds = {},
+                     DiskProbe is_on_disk = {});
 
   void add(RequestId id, TokenizedRequest request);
   void cancel(RequestId id);  // ignores an unknown id
@@ -36,6 +37,10 @@ class Scheduler {
 
   // The plan has no sequences if nothing can run until the rounds in flight are consumed.
   StepPlan plan();
+  // For a time without rounds: a plan with only transfers and saves.
+  StepPlan plan_transfers();
+  void finish(const DiskJob& job) { blocks_.finish(job); }
+  bool has_unsaved() const { return blocks_.has_unsaved(); }  // entries that wait to be written to the disk
 
   // The request of the plan's sequence `index`, unless it has since been cancelled, finished or preempted.
   std::optional<RequestId> request_of(const StepPlan& plan, int index) const;
@@ -48,6 +53,7 @@ class Scheduler {
     RequestId id;
     TokenizedRequest request;
     std::optional<int> uncached;  // while it waits: the tokens that the prefix cache lacked when last asked
+    std::optional<std::int64_t> loads;  // while it waits: see KvCacheManager::load_prefix()
     // The remaining fields are set on admission.
     std::int64_t admission_id = 0;
     int slot = -1;
@@ -88,14 +94,23 @@ class Scheduler {
   void plan_short_prompts(int longest, ChunkRoom& room, StepPlan& plan, bool may_admit);
   void fit_chunk(const Entry& entry, ChunkRoom& room) const;
   bool add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan);
-  int add_images(Entry& entry, int rows, ChunkRoom& room, ImagePlan& plan);
-  const std::vector<int>* add_tile(Entry& entry, const PromptTile& tile, const ChunkRoom& room,
-                                   ImagePlan& plan);
+  const Entry* oldest_prompt() const;  // null if no request is in prefill
+  std::span<const Token> reusable_tokens(const Entry& entry) const;
   BlockChain match_prefix(const Entry& entry);
   int uncached(Entry& entry);
   bool awaits_shared_prefill(const Entry& newcomer, int cached) const;
   bool admit_next(StepPlan& plan);
   bool admit(const std::deque<Entry>::iterator& waiting, int most_uncached, StepPlan& plan);
+
+  // In scheduler_images.cc.
+  struct SlicedTile {
+    TileKey key;
+    TileSlice slice;  // the last one planned
+  };
+  void plan_next_slice(ImagePlan& plan);
+  int add_images(Entry& entry, int rows, ChunkRoom& room, ImagePlan& plan);
+  const std::vector<int>* add_tile(Entry& entry, const PromptTile& tile, const ChunkRoom& room,
+                                   ImagePlan& plan);
 
   Limits limits_;
   CacheKinds kinds_;
@@ -104,6 +119,7 @@ class Scheduler {
   std::vector<int> free_slots_;  // taken from the back
   KvCacheManager blocks_;
   TileCache tiles_{limits_.images.cached_rows};
+  std::optional<SlicedTile> sliced_;  // it has rows in `tiles_`, but they are not complete
   std::optional<ChunkSizer> chunks_;
   int last_chunk_ = limits_.prefill_chunk;  // the last plan's limit on prefill rows
   std::vector<StateSave> saves_;            // for the next plan that has sequences

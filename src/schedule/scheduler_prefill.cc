@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "schedule/scheduler.h"
+#include "schedule/chunk_room.h"
 
 namespace forerun {
 namespace {
@@ -16,24 +16,15 @@ bool awaits_chunk(const auto& entry, const StepPlan& plan) {
 
 }  // namespace
 
-struct Scheduler::ChunkRoom {
-  ForwardWork decoding;  // the round's other work
-  int rows;
-  int logit_rows;
-  int used = 0;
-  int used_logit_rows = 0;
-  int divisor = 1;                // 2 while half of the chunk is kept for the oldest prompt
-  std::vector<PromptTile> tiles;  // that the round's chunks read
-
-  int left() const { return rows / divisor - used; }
-  int logit_rows_left() const { return logit_rows / divisor - used_logit_rows; }
-  bool is_open() const { return left() > 0 && logit_rows_left() > 0; }
-};
+const Scheduler::Entry* Scheduler::oldest_prompt() const {
+  const auto oldest = std::ranges::find_if(running_, &Entry::prefill_left);
+  return oldest != running_.end() ? &*oldest : nullptr;
+}
 
 void Scheduler::plan_prefill(StepPlan& plan, bool may_admit) {
   ChunkRoom room{plan.work, limits_.prefill_chunk, limits_.prefill_logit_rows()};
-  const auto oldest = std::ranges::find_if(running_, &Entry::prefill_left);
-  if (oldest != running_.end()) {
+  plan_next_slice(plan.images);
+  if (const Entry* oldest = oldest_prompt()) {
     fit_chunk(*oldest, room);
     if (oldest->prefill_left > room.rows) plan_short_prompts(oldest->prefill_left / 2, room, plan, may_admit);
   }
@@ -92,65 +83,14 @@ bool Scheduler::add_chunk(Entry& entry, ChunkRoom& room, StepPlan& plan) {
   return true;
 }
 
-// Plans the images in the prompt's next `rows` tokens, and returns the rows of its chunk. The chunk ends
-// before a tile that has to wait, and runs on to the end of a bidirectional one.
-int Scheduler::add_images(Entry& entry, int rows, ChunkRoom& room, ImagePlan& plan) {
-  const int first = entry.planned();
-  int end = first + rows;
-  // A tile takes at least as long as a whole chunk of text. So while others decode, the tower reads at most
-  // one for a prompt, and only if the round has none yet or the prompt is the oldest.
-  const bool is_paced = chunks_ && room.decoding.rows > 0;
-  const bool is_oldest = &entry == &*std::ranges::find_if(running_, &Entry::prefill_left);
-  bool may_encode = !is_paced || is_oldest || plan.tiles.empty();
-  for (const PromptTile& tile : tiles_between(entry.request.images.tiles, first, end)) {
-    const int start = std::max(tile.position, first);
-    const std::vector<int>* cached = tiles_.find(tile.key);
-    if (cached == nullptr && may_encode) {
-      cached = add_tile(entry, tile, room, plan);
-      may_encode = !is_paced;
-    }
-    if (cached == nullptr) return start - first;
-    if (limits_.images.is_bidirectional) end = std::max(end, tile.end());
-    const int stop = std::min(tile.end(), end);
-    room.tiles.push_back(tile);
-    plan.runs.push_back({entry.slot, start, stop - start, static_cast<int>(plan.sources.size())});
-    for (int position = start; position < stop; ++position) {
-      const int row = tile.row_at(position);
-      plan.sources.push_back(row >= 0 ? (*cached)[row] : -1);
-    }
-  }
-  return end - first;
-}
-
-// Has the tower read a tile, and returns its rows in the cache. Returns null if it must wait for room or for
-// its pixels. The round's tiles and those that prompts are in the middle of stay cached. Room is also kept
-// for the oldest prompt's next tile, so that smaller ones cannot starve it.
-const std::vector<int>* Scheduler::add_tile(Entry& entry, const PromptTile& tile, const ChunkRoom& room,
-                                            ImagePlan& plan) {
-  const Entry* oldest = &*std::ranges::find_if(running_, &Entry::prefill_left);
-  std::vector<PromptTile> needed = room.tiles;
-  needed.push_back(tile);
-  for (const Entry& other : running_) {
-    const auto ahead = tiles_between(other.request.images.tiles, other.planned(), other.length());
-    if (other.prefill_left == 0 || ahead.empty()) continue;
-    if (&other == oldest || (ahead[0].position < other.planned() && tiles_.find(ahead[0].key) != nullptr))
-      needed.push_back(ahead[0]);
-  }
-  if (!tiles_.holds(needed) ||
-      !entry.request.images.append_pixels(tile.key, room.decoding.rows == 0, plan.pixels))
-    return nullptr;
-  const std::vector<int>& rows = tiles_.add(tile, needed);
-  plan.tiles.push_back(tile);
-  plan.targets.insert(plan.targets.end(), rows.begin(), rows.end());
-  return &rows;
+// The tokens that the prefix cache is asked for.
+std::span<const Token> Scheduler::reusable_tokens(const Entry& entry) const {
+  const int known = std::clamp(entry.length() + 1 - limits_.drafts.drafter.recomputes, 0, entry.length());
+  return std::span(entry.request.tokens).first(entry.scores() ? 0 : known);
 }
 
 BlockChain Scheduler::match_prefix(const Entry& entry) {
-  const TokenizedRequest& request = entry.request;
-  if (entry.scores()) return {.salt = request.cache_salt, .tiles = request.images.tiles};
-  const int known = std::clamp(entry.length() + 1 - limits_.drafts.drafter.recomputes, 0, entry.length());
-  return blocks_.match_prefix(std::span(request.tokens).first(known), request.cache_salt,
-                              request.images.tiles);
+  return blocks_.match_prefix(reusable_tokens(entry), entry.request.cache_salt, entry.request.images.tiles);
 }
 
 int Scheduler::uncached(Entry& entry) {
@@ -190,15 +130,21 @@ bool Scheduler::admit_next(StepPlan& plan) {
 }
 
 bool Scheduler::admit(const std::deque<Entry>::iterator& waiting, int most_uncached, StepPlan& plan) {
+  if (!waiting->loads)
+    waiting->loads = blocks_.load_prefix(reusable_tokens(*waiting), waiting->request.cache_salt,
+                                         waiting->request.images.tiles);
+  if (!blocks_.has_loaded(*waiting->loads)) return false;
   BlockChain chain = match_prefix(*waiting);
   waiting->uncached = waiting->length() - chain.matched_tokens();  // its prefix may have been evicted
   // A spare block for each running request keeps the newcomer from being preempted at once.
   if (waiting->uncached > most_uncached ||
-      ceil_div(waiting->length() + 1, kBlockTokens) - chain.size() + std::ssize(running_) > blocks_.free() ||
+      ceil_div(waiting->length() + 1, kBlockTokens) - chain.on_device() + std::ssize(running_) >
+          blocks_.free() ||
       awaits_shared_prefill(*waiting, chain.matched_tokens())) {
     blocks_.release(chain);
     return false;
   }
+  blocks_.restore(chain);
   Entry& entry = running_.emplace_back(std::move(*waiting));
   waiting_.erase(waiting);
   entry.admission_id = next_admission_id_++;

@@ -26,12 +26,15 @@ const std::vector<int>& TileCache::add(const PromptTile& tile, std::span<const P
   while (std::ssize(free_) < tile.rows()) {
     const auto oldest =
         std::ranges::min_element(entries_, {}, [](const auto& own) { return own.second.last_use; });
-    std::ranges::copy(oldest->second.rows, std::back_inserter(free_));
-    entries_.erase(oldest);
+    erase(oldest->first);
   }
   Entry& entry = entries_[tile.key] = {{free_.end() - tile.rows(), free_.end()}, ++uses_};
   free_.resize(free_.size() - tile.rows());
   return entry.rows;
+}
+
+void TileCache::erase(const TileKey& key) {
+  std::ranges::copy(entries_.extract(key).mapped().rows, std::back_inserter(free_));
 }
 
 }  // namespace forerun

@@ -21,6 +21,7 @@ class TileCache {
   bool holds(std::span<const PromptTile> tiles) const;
   // Allocates rows for a tile, and evicts none of `needed`. holds() must be true for all of them together.
   const std::vector<int>& add(const PromptTile& tile, std::span<const PromptTile> needed);
+  void erase(const TileKey& key);
 
  private:
   struct Entry {

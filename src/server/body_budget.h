@@ -20,7 +20,7 @@ class BodyShare {
   BodyShare& operator=(const BodyShare&) = delete;
   ~BodyShare() { budget_->used -= bytes_; }
 
-  // False if the body takes over half of what the others leave. So large bodies never shut out small ones.
+  // False if the body needs over half of the remaining budget. So large bodies never shut out small ones.
   bool grow_to(std::size_t bytes) {
     const std::size_t used = budget_->used += bytes - bytes_;
     bytes_ = bytes;

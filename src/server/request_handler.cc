@@ -16,13 +16,12 @@ constexpr int kMaxQueries = 1024;
 constexpr std::size_t kLargeBodyBytes = 32 << 20;
 constexpr std::size_t kDownloadWorkers = 16;  // they mostly wait
 
-bool may_download(const Json& body) {
+bool has_image(const Json& body, bool (*matches)(std::string_view source)) {
   const auto images = body.find("images");
-  const auto is_on_web = [](const Json& image) {
-    return image.is_string() && is_web_link(image.get_ref<const std::string&>());
+  const auto is_match = [&](const Json& image) {
+    return image.is_string() && matches(image.get_ref<const std::string&>());
   };
-  return (images != body.end() && std::any_of(images->begin(), images->end(), is_on_web)) ||
-         holds_web_image(body);
+  return (images != body.end() && std::ranges::any_of(*images, is_match)) || any_image_source(body, matches);
 }
 
 bool may_have_grammar(const Request& request) {
@@ -37,8 +36,8 @@ bool may_have_grammar(const Request& request) {
 struct RequestHandler::OpenRequest {
   HttpRequest http;
   std::shared_ptr<Connection> connection;
-  int* count = nullptr;  // preparing_ or queries_; incremented while a worker has the request
-  bool downloads = false;
+  int* count = nullptr;                 // preparing_ or queries_; incremented while a worker has the request
+  ThreadPool* image_workers = nullptr;  // set if the body has images
   Stopwatch since_arrival;
   std::stop_source dropped;        // stops when the client hangs up or is refused
   std::unique_ptr<Answer> answer;  // moves into `writer` when generation starts
@@ -98,13 +97,18 @@ void RequestHandler::hand_off_body(const RequestPtr& request, std::function<void
   const auto run = [body, work = std::move(work)] { work(std::move(*body)); };
   const auto parse = [this, request, body, run] {
     *body = parse_body(std::exchange(request->http.body, {}));
-    request->downloads = download_workers_ && may_download(*body);
-    if (!request->downloads) run();
+    if (download_workers_ && has_image(*body, is_web_link)) {
+      request->image_workers = &*download_workers_;
+    } else if (has_image(*body, [](std::string_view) { return true; })) {
+      request->image_workers = &decoding_workers_;
+    } else {
+      run();
+    }
   };
   hand_off(request->http.body.size() > kLargeBodyBytes ? large_body_worker_ : workers_, request, parse,
            [this, request, run, next = std::move(next)] {
-             request->downloads&& download_workers_ ? hand_off(*download_workers_, request, run, next)
-                                                    : next();
+             if (request->image_workers == nullptr) return next();
+             hand_off(*request->image_workers, request, run, next);
            });
 }
 
@@ -136,7 +140,7 @@ void RequestHandler::generate(Reader read, int key, HttpRequest http,
   const auto read_body = [this, request, read, key](Json body) {
     request->answer = read(std::move(body), served_);
     request->answer->scope_cache(key);
-    if (request->downloads || !may_have_grammar(request->answer->api_request().requests[0]))
+    if (request->image_workers != nullptr || !may_have_grammar(request->answer->api_request().requests[0]))
       request->answer->prepare(request->dropped.get_token());
   };
   hand_off_body(request, read_body, [this, request] {

@@ -66,10 +66,11 @@ class RequestHandler {
   MemoryWatch memory_;
   std::vector<RoutedUpdate> round_;  // belongs to engine_thread_
   std::jthread engine_thread_;
-  // Separate pools, so no request waits for another's huge body, download or grammar, and no stream for
-  // tokenization.
+  // Separate pools, so no request waits for another's huge body, images, download or grammar, and no stream
+  // for tokenization.
   ThreadPool workers_{4};
   ThreadPool large_body_worker_{1};  // one at a time, since each takes several times its size
+  ThreadPool decoding_workers_{4};
   std::optional<ThreadPool> download_workers_;
   ThreadPool grammar_workers_{4};
   ThreadPool writers_{4};

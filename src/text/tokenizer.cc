@@ -43,7 +43,7 @@ void spell_out_added_tokens(const bpe::Pipeline& pipeline, std::vector<Token>& t
   }
 }
 
-// Leaves the nested callbacks of append_tokens().
+// Thrown to stop append_tokens() from inside its callbacks.
 struct HasEnough : std::exception {};
 
 // Throws HasEnough at the first word after `enough` tokens.

@@ -1,4 +1,4 @@
-// A CPU has kernels of its own for LayerNormOp and for GELU.
+// The CPU and CUDA back ends have kernels of their own for LayerNormOp and for GELU.
 #include <cmath>
 #include <numbers>
 
@@ -8,7 +8,7 @@
 namespace forerun {
 
 FORERUN_CONFORMANCE_TEST(LayerNormOp, MatchesThePlainFormula) {
-  for (const int cols : {3, 64, 389}) {
+  for (const int cols : {3, 64, 389, 1280, 1300}) {
     Rows values = random_rows(1, 4, cols, 30);
     values[1] = random_floats(2, cols, 1e-3F);  // so small that epsilon counts
     for (float& value : values[2]) value += 100;

@@ -15,14 +15,14 @@ constexpr Token kPlaceholderToken = 7;
 // Runs prompts with images, and checks that each placeholder gets its own row of its own picture.
 class ImageRounds {
  public:
-  ImageRounds(int cached_rows, bool is_bidirectional, int idle_blocks)
+  ImageRounds(int cached_rows, bool is_bidirectional, int idle_blocks, int slice_rows = kLargestTile)
       : limits_{.max_batch = 4,
                 .max_length = 400,
                 .prefill_chunk = 13,
                 .blocks = 40,
                 .idle_blocks = idle_blocks,
                 .chunk_hints = CostHints{},
-                .images = {kLargestTile, cached_rows, is_bidirectional}},
+                .images = {kLargestTile, cached_rows, is_bidirectional, slice_rows}},
         scheduler_(limits_),
         features_(cached_rows) {}
 
@@ -52,14 +52,10 @@ class ImageRounds {
 
   void step() {
     const StepPlan plan = scheduler_.plan();
-    ASSERT_FALSE(plan.seqs.empty());
+    ASSERT_TRUE(!plan.seqs.empty() || plan.images.slice.count > 0);
     ASSERT_LE(plan.max_rows, limits_.max_prefill_rows() + limits_.max_batch);
     for (const Admission& admission : plan.admissions) cached_[admission.slot] = admission.cached;
-    auto target = plan.images.targets.begin();
-    for (std::size_t i = 0; i < plan.images.tiles.size(); ++i, ++encoded) {
-      for (int row = 0; row < plan.images.tiles[i].rows(); ++row)
-        features_[*target++] = {plan.images.pixels[i], row};
-    }
+    encode(plan.images);
     for (int i = 0; i < std::ssize(plan.seqs); ++i) {
       const SequencePlan seq = plan.seqs[i];
       const TokenizedRequest& request = requests_[*scheduler_.request_of(plan, i)];
@@ -79,6 +75,7 @@ class ImageRounds {
   void finish() {
     while (scheduler_.unfinished() > 0 && !testing::Test::HasFailure()) step();
   }
+  void cancel(RequestId id) { scheduler_.cancel(id); }
   int unfinished() const { return scheduler_.unfinished(); }
   int preemptions() const { return scheduler_.preemptions(); }
 
@@ -86,6 +83,24 @@ class ImageRounds {
 
  private:
   using Feature = std::pair<int, int>;  // a picture's number, and a row of it
+
+  // A sliced tile's rows are garbage until its last slice has run.
+  void encode(const ImagePlan& plan) {
+    auto target = plan.targets.begin();
+    for (std::size_t i = 0; i < plan.tiles.size(); ++i, ++encoded) {
+      unwritten_.clear();
+      for (int row = 0; row < plan.tiles[i].rows(); ++row, ++target) {
+        unwritten_[*target] = {plan.pixels[i], row};
+        features_[*target] =
+            plan.slice.count > 0 && i + 1 == plan.tiles.size() ? Feature() : unwritten_[*target];
+      }
+    }
+    if (plan.slice.count == 0) return;
+    EXPECT_EQ(plan.slice.index, plan.tiles.empty() ? last_slice_ + 1 : 0);
+    last_slice_ = plan.slice.index;
+    if (!plan.slice.is_last()) return;
+    for (const auto& [row, feature] : unwritten_) features_[row] = feature;
+  }
 
   void check(const ImagePlan& plan, const TokenizedRequest& request, int slot, int position,
              int chunk_end) const {
@@ -107,6 +122,8 @@ class ImageRounds {
   Limits limits_;
   Scheduler scheduler_;
   std::vector<Feature> features_;
+  std::map<int, Feature> unwritten_;  // by row of features_
+  int last_slice_ = 0;
   std::vector<TokenizedRequest> requests_;
   std::map<int, int> cached_;              // by slot
   std::map<std::ptrdiff_t, int> lengths_;  // by request
@@ -116,7 +133,7 @@ TEST(ImageSchedule, EveryPlaceholderGetsItsRowWhenTheCacheHoldsOnlyOneLargeTile)
   int preemptions = 0;
   for (int seed = 0; seed < 40; ++seed) {
     std::mt19937 random(seed);
-    ImageRounds rounds(kLargestTile, seed % 2 == 0, seed % 4 < 2 ? 0 : 40);
+    ImageRounds rounds(kLargestTile, seed % 2 == 0, seed % 4 < 2 ? 0 : 40, seed % 8 < 4 ? kLargestTile : 8);
     for (int request = 0; request < 20; ++request) {
       std::vector<int> pictures(random() % 7);
       for (int& number : pictures) number = static_cast<int>(random() % 12);
@@ -134,6 +151,21 @@ TEST(ImageSchedule, TheTowerReadsAPictureOnceWhateverComesBeforeIt) {
   for (const std::vector<int>& pictures : {std::vector{5, 4}, {4}, {3, 5, 5}}) rounds.add(pictures);
   rounds.finish();
   EXPECT_EQ(rounds.encoded, 3);
+}
+
+TEST(ImageSchedule, TextPassesALargeTileAndACancelEndsIt) {
+  ImageRounds rounds(kLargestTile, false, 0, 1);
+  rounds.add({5});  // 48 slices
+  rounds.step();
+  rounds.add({});
+  for (int round = 0; round < 35; ++round) rounds.step();
+  EXPECT_EQ(rounds.unfinished(), 1);
+  rounds.cancel(0);
+  rounds.add({});
+  rounds.finish();
+  rounds.add({5});
+  rounds.finish();
+  EXPECT_EQ(rounds.encoded, 2);
 }
 
 TEST(ImageSchedule, ACachedPrefixSkipsTheTower) {

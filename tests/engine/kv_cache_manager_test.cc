@@ -14,6 +14,14 @@ std::vector<Token> text_of(int blocks, Token first) {
   return tokens;
 }
 
+Limits limits_of(int blocks, int idle, int snapshots = 0) {
+  return {.max_batch = 1,
+          .max_length = blocks * kBlockTokens,
+          .blocks = blocks,
+          .idle_blocks = idle,
+          .snapshots = snapshots};
+}
+
 // Simulates a prefill of `tokens`, and returns the number of blocks that hit the prefix cache.
 int read_through(KvCacheManager& cache, const std::vector<Token>& tokens) {
   BlockChain chain = cache.match_prefix(tokens);
@@ -25,7 +33,7 @@ int read_through(KvCacheManager& cache, const std::vector<Token>& tokens) {
 }
 
 TEST(KvCacheManager, SharesABlockIfAllUpToTheTokenAfterItIsTheSame) {
-  KvCacheManager cache(40, 40);
+  KvCacheManager cache(limits_of(40, 40));
   EXPECT_EQ(read_through(cache, text_of(3, 0)), 0);
   EXPECT_EQ(read_through(cache, text_of(5, 0)), 3);
   for (const auto& [changed, shared] : {std::pair{33, 2}, {32, 1}, {0, 0}}) {
@@ -40,7 +48,7 @@ TEST(KvCacheManager, SharesABlockIfAllUpToTheTokenAfterItIsTheSame) {
 }
 
 TEST(KvCacheManager, ForgetsTheEndOfTheOldestTextFirst) {
-  KvCacheManager cache(9, 9);
+  KvCacheManager cache(limits_of(9, 9));
   read_through(cache, text_of(3, 100));
   read_through(cache, text_of(3, 200));
   read_through(cache, text_of(3, 100));
@@ -52,14 +60,14 @@ TEST(KvCacheManager, ForgetsTheEndOfTheOldestTextFirst) {
 
 TEST(KvCacheManager, KeepsNoMoreIdleBlocksThanItMay) {
   for (const int most : {0, 2}) {
-    KvCacheManager cache(40, most);
+    KvCacheManager cache(limits_of(40, most));
     read_through(cache, text_of(5, 0));
     EXPECT_EQ(read_through(cache, text_of(5, 0)), most);
   }
 }
 
 TEST(KvCacheManager, ATailServesOneRequestWithTheSameTokensAndSalt) {
-  KvCacheManager cache(9, 9, {.is_recurrent = true}, 0, 4);
+  KvCacheManager cache(limits_of(9, 9, 4), {.is_recurrent = true});
   const std::vector<Token> text = text_of(2, 0);
   for (const int cached : {5, 21}) {
     BlockChain ended = cache.match_prefix({}, "a");
@@ -91,8 +99,8 @@ TEST(KvCacheManager, ATailServesOneRequestWithTheSameTokensAndSalt) {
 
 TEST(KvCacheManager, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
   constexpr int kPrompt = 30;
-  constexpr int kWhole = 200;
-  KvCacheManager cache(300, 300, {.window = 3 * kBlockTokens}, 20);
+  constexpr int kWhole = 3000;  // about ten times what the pool of windows holds
+  KvCacheManager cache(limits_of(4000, 4000), {.window = 3 * kBlockTokens});
   const std::vector<Token> text = text_of(kWhole, 0);
   BlockChain chain = cache.match_prefix(text_of(kPrompt, 0));
   for (int blocks = 1; blocks <= kWhole; ++blocks) {

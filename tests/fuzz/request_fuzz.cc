@@ -34,11 +34,11 @@ void render(const Json& body) {
   const std::vector<Token> tokens = tokenizer.encode(prompt.text, false, prompt.plain_offsets);
   FORERUN_CHECK(std::ranges::count(tokens, tokenizer.find("<s>").value_or(-1)) == 1);
 
-  // The server chooses a request's workers by holds_web_image(), so that must see every download.
+  // The server chooses a request's workers by any_image_source(), so that must see every download.
   renderer.render(
       chat, rules, [](const std::string&) {},
       [&](const std::optional<std::string>& file) {
-        FORERUN_CHECK(!is_web_link(file.value_or("")) || holds_web_image(body));
+        FORERUN_CHECK(!is_web_link(file.value_or("")) || any_image_source(body, is_web_link));
       });
 }
 

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from served import Server, read_all, wait_until
 from tiny_models import load_tokenizer
-from vision_models import file_of, picture, save_smolvlm, turn, url_of
+from vision_models import file_of, picture, save_vision_model, turn, url_of
 
 TEXT, CHAT, MESSAGES, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses"
 PHOTO = file_of(picture(1))
@@ -58,7 +58,7 @@ def host():
 @pytest.fixture(scope="module")
 def smolvlm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smolvlm")
-    save_smolvlm(folder)
+    save_vision_model(folder, "smolvlm")
     return folder
 
 

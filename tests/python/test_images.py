@@ -2,10 +2,14 @@
 
 import base64
 import json
+import re
 import shutil
 
 import pytest
+import torch
 from command import outputs
+from conftest import ROOT
+from expert_models import edit_tensors
 from hub_models import MODEL_FILES, download
 from PIL import Image, ImageDraw, ImageFont
 from served import Server
@@ -136,10 +140,63 @@ def test_a_bad_image_is_an_error_only_in_the_newest_user_message(forerun, smolvl
 def test_a_flag_or_a_missing_file_leaves_the_tower_out(forerun, smolvlm, tmp_path):
     folder = copy_model(smolvlm, tmp_path)
     (folder / "preprocessor_config.json").unlink()
-    assert "without images: " in (notes := forerun("run", folder, "--input", "-").stderr)
+    assert "images are off" in (notes := forerun("run", folder, "--input", "-").stderr)
     assert "has no preprocessor_config.json" in notes
+    assert "--image-max-tokens is given" in forerun.refusal("run", folder, "Hi", "--image-max-tokens", 99)
     [answer] = forerun.answers(smolvlm, [request(folder, turn(picture(1)))], "--language-model-only")
     assert "reads only text" in load_tokenizer(folder).decode(answer["prompt_token_ids"])
+
+
+def test_a_tower_that_does_not_load_leaves_a_text_model(forerun, smolvlm, tmp_path):
+    requests = [request(smolvlm, turn("Hi"))]
+    stripped = copy_model(smolvlm, tmp_path)
+    edit_tensors(stripped, lambda own: {key: each for key, each in own.items() if "vision_model" not in key})
+    assert "images are off" in forerun("run", stripped, "--input", "-").stderr
+    assert outputs(forerun.answers(stripped, requests)) == outputs(forerun.answers(smolvlm, requests))
+
+    adapter = Adapter(weights_of(smolvlm)).add("model.text_model.layers.0.mlp.up_proj")
+    expected = forerun.answers(smolvlm, requests, "--lora", adapter.save(tmp_path / "text"))
+    convolution = "model.vision_model.embeddings.patch_embedding.lora_"
+    adapter.tensors[convolution + "A.weight"] = torch.ones(4, 3, 8, 8)
+    adapter.tensors[convolution + "B.weight"] = torch.ones(40, 4, 1, 1)
+    flags = ["--lora", adapter.save(tmp_path / "both")]
+    assert "not supported for the convolution" in forerun("run", smolvlm, "--input", "-", *flags).stderr
+    assert outputs(forerun.answers(smolvlm, requests, *flags)) == outputs(expected)
+
+
+@pytest.mark.parametrize(
+    "result",
+    ["message.content | string", "message.content if message.content is string else message.content[0].text"],
+)
+def test_a_result_keeps_its_image_in_a_template_that_would_drop_it(forerun, smolvlm, tmp_path, result):
+    """Mistral's templates print a result's parts as a list, and Gemma 4's keeps only their text."""
+    folder = copy_model(smolvlm, tmp_path)
+    (folder / "chat_template.jinja").write_text(
+        "{% for message in messages %}{% if message.role == 'tool' %}({{ " + result + " }})"
+        "{% elif message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}{% endfor %}"
+    )
+    chat, raw = forerun.answers(
+        folder,
+        [
+            request(
+                folder, turn("Look."), turn("So.", role="assistant"), turn("A", picture(1), "B", role="tool")
+            ),
+            request(folder)
+            | {"messages": None, "prompt": "Look.So.(A<image>B)", "images": [url_of(picture(1))]},
+        ],
+    )
+    assert chat["prompt_token_ids"] == raw["prompt_token_ids"][1:]  # a raw prompt gets a BOS
+
+
+def test_the_manuals_example(forerun, smolvlm, tmp_path, monkeypatch, capsys):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/images.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    picture(1).save("page.png")
+    with Server(forerun, smolvlm) as server:
+        exec(example.replace("http://127.0.0.1:8000", server.url), {})
+    body = {"messages": [turn(picture(1), "What does it say?")], "max_tokens": 100, "temperature": 0}
+    assert capsys.readouterr().out == forerun.answers(smolvlm, [body])[0]["text"] + "\n"
 
 
 def test_the_command_takes_image_files(forerun, smolvlm, tiny, tmp_path):

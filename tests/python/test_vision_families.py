@@ -4,6 +4,7 @@ import functools
 import json
 
 import pytest
+import torch
 from command import accepted, few_sanitized, outputs
 from expert_models import edit_tensors
 from plain_block import Block
@@ -47,8 +48,8 @@ def test_answers_match_transformers_and_no_schedule_changes_a_bit(forerun, model
 
 @pytest.mark.full_size
 @pytest.mark.parametrize("name", ["qwen3-vl", "mistral3"])
-def test_a_tile_of_several_chunks_matches_transformers(forerun, model_of, device, tmp_path, name):
-    """A tower's chunk has 512 patches on a CPU, and 8,192 on a GPU."""
+def test_a_tile_of_several_chunks_and_rounds_matches_transformers(forerun, model_of, device, tmp_path, name):
+    """A tower's chunk has 512 patches on a CPU, and 8,192 on a GPU. Each such chunk adds a round."""
     height, width = (250, 330) if device == "cpu" else (720, 880)
     folder = copy_model(model_of(name), tmp_path)
     size = (
@@ -58,8 +59,14 @@ def test_a_tile_of_several_chunks_matches_transformers(forerun, model_of, device
     config = json.loads((folder / "config.json").read_text())
     edit_json(folder / "config.json", text_config=config["text_config"] | {"max_position_embeddings": 4096})
     cases = [(picture(1, height, width), "?"), *CASES[:2]]
-    answers = forerun.answers(folder, [request(folder, turn(*parts)) for parts in cases], "--device", device)
+    requests = [request(folder, turn(*parts)) for parts in cases]
+    answers = forerun.answers(folder, requests, "--device", device)
     VisionOracle(folder, name).check(cases, answers)
+    alone = forerun.answers(folder, requests, "--device", device, *PLAIN)
+    assert outputs(alone) == outputs(answers)
+    if device == "cpu":
+        ranks = Ranks(forerun, "--dp 2" if "qwen" in name else "--tp 2").answers(folder, requests)
+        VisionOracle(folder, name).check(cases, ranks)
 
 
 def test_self_drafts_at_the_positions_of_m_rope(forerun, model_of, device):
@@ -143,6 +150,41 @@ def test_experts_are_read_in_either_orientation(forerun, model_of, tmp_path):
     )
     requests = requests_of(folder)[:1]
     assert outputs(forerun.answers(flipped, requests)) == outputs(forerun.answers(folder, requests))
+
+
+def test_stacked_experts_in_fp8_give_the_bits_of_separate_ones(forerun, device, tmp_path, monkeypatch):
+    wide = VISION_FAMILIES["qwen3-vl-experts"].changed(
+        text={"hidden_size": 160, "moe_intermediate_size": 256}
+    )
+    monkeypatch.setitem(VISION_FAMILIES, "wide", wide.changed(vision={"out_hidden_size": 160}))
+    (folder := tmp_path / "bf16").mkdir()
+    save_vision_model(folder, "wide")
+
+    def quantise(tensors, layout):
+        torch.manual_seed(0)
+        for name in sorted(key for key in tensors if ".experts." in key):
+            codes = (100 * tensors.pop(name)).to(torch.float8_e4m3fn)
+            scales = (1 + torch.rand(len(codes), *(-(-size // 128) for size in codes.shape[1:]))) / 150
+            for suffix, values in [("", codes), ("_scale_inv", scales)]:
+                if layout == "separate":
+                    tensors |= {key + suffix: each for key, each in split_experts(name, values)}
+                else:
+                    tensors[name + suffix] = values.mT if layout == "transposed" else values
+        return tensors
+
+    def split_experts(name, values):
+        module, kind = name.rsplit(".", 1)
+        parts = ["gate", "up"] if kind == "gate_up_proj" else ["down"]
+        for expert, matrix in enumerate(values):
+            for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
+                yield f"{module}.{expert}.{part}_proj.weight", rows
+
+    results = []
+    for layout in ("separate", "stacked", "transposed"):
+        own = copy_model(folder, tmp_path, quantization_config={"quant_method": "fp8"})
+        edit_tensors(own, functools.partial(quantise, layout=layout))
+        results.append(outputs(forerun.answers(own, requests_of(own)[:1], "--device", device)))
+    assert results[0] == results[1] == results[2]
 
 
 @pytest.mark.parametrize(

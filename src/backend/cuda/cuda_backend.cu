@@ -114,6 +114,9 @@ class CudaBackend final : public Backend {
     if (bytes > 0) check(cudaMemsetAsync(memory.get(), 0, bytes, stream_.handle()), "to clear memory");
     return memory;
   }
+  std::unique_ptr<Offloader> offloader(const OffloadLayout& layout) override {
+    return make_offloader(stream_, layout);
+  }
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
   std::size_t packed_bytes(const WeightSource& source) const override { return packer_.packed_bytes(source); }
@@ -198,7 +201,7 @@ class CudaBackend final : public Backend {
         [&]<class T>(const T& own) {
           if constexpr (requires { run(stream_, own, scratch_); }) {
             run(stream_, own, scratch_);
-          } else if constexpr (PortableOp<T> && !std::is_same_v<T, MoeCombineOp>) {
+          } else if constexpr (PortableOp<T> && !HasOwnKernel<T>) {
             launch_portable(stream_, op);
           } else {
             run(stream_, own);
@@ -246,7 +249,8 @@ class CudaBackend final : public Backend {
                         .drafters = Precision::kInt8,
                         .memory_id = id_of(gpu_),
                         .has_fp8 = stream_.is_hopper(),
-                        .large_chunk = 11 * kLargeChunkStep};
+                        .large_chunk = 11 * kLargeChunkStep,
+                        .has_own_memory = gpu_.integrated == 0};
 };
 
 }  // namespace

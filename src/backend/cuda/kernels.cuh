@@ -55,7 +55,6 @@ void run(Stream& stream, const CausalConvOp& op);
 void run(Stream& stream, const DeltaRuleOp& op);
 void run(Stream& stream, const FinishDeltaRuleOp& op);
 void run(Stream& stream, const MoeRouteOp& op);
-void run(Stream& stream, const MoeCombineOp& op);  // faster than its portable body
 void run(Stream& stream, const LookupOp& op);
 void run(Stream& stream, const DraftTopKOp& op);
 void run(Stream& stream, const ExpandTreeOp& op);
@@ -63,6 +62,14 @@ void run(Stream& stream, const TrimTreesOp& op);
 void run(Stream& stream, const SampleOp& op);  // its scratch holds one team for each multiprocessor
 void run(Stream& stream, const LogprobsOp& op);
 void launch_portable(Stream& stream, const Op& op);  // `op` must hold a portable op
+
+// These portable ops have kernels that are faster than their bodies.
+template <class T>
+concept HasOwnKernel =
+    std::same_as<T, MoeCombineOp> || std::same_as<T, LayerNormOp> || std::same_as<T, ActivationOp>;
+void run(Stream& stream, const MoeCombineOp& op);
+void run(Stream& stream, const LayerNormOp& op);
+void run(Stream& stream, const ActivationOp& op);
 
 constexpr int kMaxTopK = 16;  // of the MoE kernels; more choices take the portable ops
 constexpr int kMaxMlaKeyWidth = 576;
@@ -76,5 +83,6 @@ void launch_interop(Stream& stream, const Op& op);
 std::unique_ptr<Link> make_link(Stream& stream, int rank, int size, Link& hosts);
 std::unique_ptr<Ceilings> make_ceilings(Stream& stream);
 std::unique_ptr<Meter> make_meter(Stream& stream);
+std::unique_ptr<Offloader> make_offloader(Stream& stream, const OffloadLayout& layout);
 
 }  // namespace forerun::cuda

@@ -27,7 +27,8 @@ Product product_of(const MatmulOp& op, const MatmulScratch& scratch) {
           .gate = weight.gate,
           .shrink = {in, weight.lora(), scratch.shrunk.values},
           .polled = scratch.shrunk.polled,
-          .bf16_scratch = weight.bf16_scratch};
+          .bf16_scratch = weight.bf16_scratch,
+          .has_many_rows = weight.has_many_rows};
 }
 
 // Multiplies the rows of `in` from `first` on, as many as `out` has.

@@ -35,7 +35,6 @@ struct Shared {
   std::uint64_t barriers[2 * kMlaStages + 1];
 
   // Every lane arrives at these barriers itself, since compute-sanitizer would otherwise report races.
-  // filled() also counts an arrival for each lane's copies.
   __device__ Barrier filled(int stage) const { return {shared_address(barriers + stage)}; }
   __device__ Barrier emptied(int stage) const { return filled(kMlaStages + stage); }
   __device__ Barrier received() const { return filled(2 * kMlaStages); }  // the inbox's
@@ -62,7 +61,7 @@ struct Share {
 };
 
 // Each lane names the cell of one key. Keys and elements that do not exist arrive as zeros.
-__device__ void fetch_tile(const MlaAttentionOp& op, int own_cell, std::uint32_t tile, Barrier filled) {
+__device__ void fetch_tile(const MlaAttentionOp& op, int own_cell, std::uint32_t tile) {
   const auto copy = [&](int key, int piece) {
     const int cell = __shfl_sync(kWholeWarp, own_cell, key);
     copy_async(tile + (key * kPitch + piece) * 16, op.cells[max(cell, 0)].data + 8 * piece,
@@ -75,7 +74,7 @@ __device__ void fetch_tile(const MlaAttentionOp& op, int own_cell, std::uint32_t
     for (int i = 0; i < 8; ++i) copy(first + i / 2, i % 2 * kWarp + lane());
     copy(first + lane() / 8, 2 * kWarp + lane() % 8);
   }
-  filled.arrive_after_copies();
+  commit_copies();
 }
 
 // The same with a bulk copy for each key, for a tile whose keys all exist. It leaves the elements past the
@@ -114,16 +113,16 @@ __device__ void fetch_tiles(const MlaKeys& keys, Share share, int stage, Shared&
     if (start + kKeys > old_end) wait_for_earlier_kernels();
     await(shared.emptied(stage), parity);
     const std::uint32_t tile = shared_address(shared.tiles[stage]);
-    const bool is_whole = start + kKeys <= keys.count;
+    const bool is_bulk = kIsHopper && start + kKeys <= keys.count;
     if constexpr (kIsHopper) {
-      if (is_whole) copy_tile(op, cell, tile, shared.filled(stage));
+      if (is_bulk) copy_tile(op, cell, tile, shared.filled(stage));
     }
-    if (!kIsHopper || !is_whole) fetch_tile(op, cell, tile, shared.filled(stage));
-    shared.filled(stage).arrive();
+    if (!is_bulk) fetch_tile(op, cell, tile);
     cell = look_up(start + step);
+    if (is_bulk) continue;
+    await_copies<0>();
+    shared.filled(stage).arrive();
   }
-  commit_copies();
-  await_copies<0>();
 }
 
 // A thread has two heads, 8 apart, and two neighbours of every 8 keys or elements.
@@ -312,7 +311,7 @@ __global__ void __launch_bounds__(kMlaThreads, 2) mla_attention_kernel(const __g
   if (share.count > Cluster::blocks()) __trap();
   if (Cluster::rank() >= share.count) return;
   if (threadIdx.x < kMlaStages)
-    shared.filled(lane()).init(2 * kWarp), shared.emptied(lane()).init(kWarps * kWarp);
+    shared.filled(lane()).init(kWarp), shared.emptied(lane()).init(kWarps * kWarp);
   if constexpr (kIsHopper) fence_async_proxy();
   __syncthreads();
   if (const int stage = uniform_warp() - kWarps; stage >= 0) return fetch_tiles(keys, share, stage, shared);

@@ -53,6 +53,7 @@ struct Product {
   Bf16* polled;        // ShrunkInputs::polled
   void* bf16_scratch;  // scratch for the whole weight in bf16, or null
   RmsNormOp norm;      // computes `in`, unless it is empty
+  bool has_many_rows;  // as in WeightSource
 
   HOST_DEVICE bool has_norm() const { return norm.in.data != nullptr; }
 

@@ -8,7 +8,7 @@
 namespace forerun {
 namespace {
 
-// The text model loads after the tower, and checks for both.
+// The text model loads last, and reports both models' unused tensors.
 struct UncheckedTensors final : TensorsView {
   using TensorsView::TensorsView;
   void check_unused() const override {}
@@ -22,7 +22,7 @@ VisionTower::VisionTower(Backend& backend, const TowerConfig& config, Tensors& t
   Builder(stack_).on_load(
       [this](WeightLoader& loader) { frequencies_ = loader.upload(config_.frequencies); });
   UncheckedTensors unchecked(tensors);
-  stack_.load(backend, unchecked, {.notify = notify});
+  stack_.load(backend, unchecked, {.notify = notify, .has_many_rows = true});
 }
 
 // Enough to fill a GPU, and few enough to stay in a CPU's caches.

@@ -85,8 +85,8 @@ struct TowerAttentionConfig {
   bool has_bias = false;
   // Gemma 4's options.
   bool clamps = false;
-  float head_epsilon =
-      0;                // if set, each head of queries, keys and values has an RMSNorm, and scores no scale
+  // If not 0, Q, K and V get an RMSNorm for each head, and scores are not scaled.
+  float head_epsilon = 0;
   RowOrder head_order;  // for each element of a query or a key, the stored one
 };
 

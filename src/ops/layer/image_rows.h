@@ -15,7 +15,7 @@ struct ImageRows {
   Matrix features;
 };
 
-// What a batch's row has of an image.
+// The image feature, if any, for one row of the batch.
 struct ImageRow {
   int source;  // as in ImageRows, and -1 for text
   int last;    // the last position of its run, or its own for text

@@ -142,9 +142,10 @@ bool holds_image(const Json& content) {
                             : kind_of(content) == "image";
 }
 
-bool holds_web_image(const Json& value) {
-  if (kind_of(value) == "image" && is_web_link(source_of(value))) return true;
-  return value.is_structured() && std::any_of(value.begin(), value.end(), holds_web_image);
+bool any_image_source(const Json& value, bool (*matches)(std::string_view source)) {
+  if (kind_of(value) == "image" && matches(source_of(value))) return true;
+  return value.is_structured() &&
+         std::ranges::any_of(value, [&](const Json& inner) { return any_image_source(inner, matches); });
 }
 
 std::string file_or_link(std::string_view source) {

@@ -3,10 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "text/chat_template.h"
 #include "text/reply/harmony.h"
 
 namespace forerun {
@@ -182,6 +184,13 @@ void write_stray_results_as_text(Json& messages, bool users_may_interrupt) {
     } else if (!follows_call) {
       message = result_as_text(message);
     }
+  }
+}
+
+void write_result_images_as(Json& messages, std::string_view markup) {
+  for (Json& message : messages) {
+    if (has_role(message, "tool"))
+      boost::replace_all(message["content"].get_ref<std::string&>(), std::string(1, kImageMark), markup);
   }
 }
 

@@ -33,6 +33,8 @@ bool write_tools_as_text(Json& messages);
 // Turns tool results that follow no call into user messages, for templates that would drop them.
 // `users_may_interrupt` says that the template allows a user message between a call and its result.
 void write_stray_results_as_text(Json& messages, bool users_may_interrupt);
+// Replaces each image in a tool result with `markup`, for templates that would drop it.
+void write_result_images_as(Json& messages, std::string_view markup);
 // Fills in the optional fields of tool definitions, for templates that fail without them.
 void complete_tools(Json& tools);
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "io/blanks.h"
 #include "io/fields.h"
 #include "text/reply/harmony.h"
 
@@ -15,6 +16,18 @@ namespace {
 constexpr std::string_view kSentinel = "FORERUN_GOES_ON_HERE";
 
 std::string& final_content(Json& messages) { return messages.back()["content"].get_ref<std::string&>(); }
+
+// The messages that the probes render.
+Json probe_question() { return {{"role", "user"}, {"content", "Asked."}}; }
+
+Json probe_call() {
+  return Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [{"id": "call00000",
+      "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}]})");
+}
+
+Json probe_result() {
+  return {{"role", "tool"}, {"tool_call_id", "call00000"}, {"name", "probe"}, {"content", "Probed."}};
+}
 
 }  // namespace
 
@@ -33,17 +46,15 @@ ChatRenderer::ChatRenderer(ChatTemplate chat_template, std::shared_ptr<const Syn
       Json::parse(R"([{"type": "function", "function": {"name": "probe", "description": "A tool.",
       "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "A text."}}, "required": ["x"]}}}])");
   probe(1);
+  if (template_.mentions("image")) image_in_results_ = probe_result_images(variables);
 }
 
 // Some templates silently drop tool results: all of them, or those that follow no call.
 ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& variables) const {
-  const Json question{{"role", "user"}, {"content", "Asked."}};
-  const Json call = Json::parse(R"({"role": "assistant", "content": "", "tool_calls": [{"id": "call00000",
-      "type": "function", "function": {"name": "probe", "arguments": {"x": "y"}}}]})");
-  const Json result{
-      {"role", "tool"}, {"tool_call_id", "call00000"}, {"name", "probe"}, {"content", "Probed."}};
+  const Json question = probe_question();
+  const Json call = probe_call();
   const auto shows_result = [&](std::vector<Json> before) {
-    before.push_back(result);
+    before.push_back(probe_result());
     Json messages = before;
     try {
       const std::string prompt = render_with_repairs(messages, variables, false);
@@ -59,9 +70,32 @@ ChatRenderer::ResultSupport ChatRenderer::probe_result_support(const Json& varia
                                                   : ResultSupport::kRightAfterCall;
 }
 
+// Gemma 4's and Mistral's templates drop the images of tool results. For such a template, returns what it
+// writes for an image in a user message, so that a result can have that in its text.
+std::optional<std::string> ChatRenderer::probe_result_images(const Json& variables) const {
+  constexpr std::string_view kBefore = "Before.";
+  const auto image_in = [&](Json messages) -> std::optional<std::string> {
+    messages.back()["content"] = fmt::format("{}{}After.", kBefore, kImageMark);
+    try {
+      const std::string prompt = template_.render(messages, variables);
+      const std::size_t start = prompt.find(kBefore);
+      const std::size_t end = prompt.find("After.", start);
+      if (end == std::string::npos) return std::nullopt;
+      return prompt.substr(start + kBefore.size(), end - start - kBefore.size());
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  };
+  std::optional<std::string> asked = image_in(Json::array({probe_question()}));
+  if (!asked || trimmed(*asked).empty()) return std::nullopt;
+  const std::string shown =
+      image_in(Json::array({probe_question(), probe_call(), probe_result()})).value_or("");
+  return shown.find(trimmed(*asked)) == std::string::npos ? asked : std::nullopt;
+}
+
 bool ChatRenderer::renders_tools(const Json& variables) const {
   try {
-    template_.render(Json::array({{{"role", "user"}, {"content", "Asked."}}}), variables);
+    template_.render(Json::array({probe_question()}), variables);
     return true;
   } catch (const Error&) {
     return false;
@@ -138,6 +172,7 @@ PromptText ChatRenderer::render(const Chat& chat, ReplyRules& rules, const Notif
     write_stray_results_as_text(messages, result_support == ResultSupport::kAfterCall);
   if (!syntax_->writes_calls) write_calls_as_text(messages, syntax_->calls);
   if (result_support == ResultSupport::kNone) write_tools_as_text(messages);
+  if (image_in_results_) write_result_images_as(messages, *image_in_results_);
   if (has_tools && variables["tools"].is_array() && !renders_tools(variables)) {
     Json completed = variables;
     complete_tools(completed["tools"]);

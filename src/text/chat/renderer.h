@@ -27,6 +27,7 @@ class ChatRenderer {
   enum class ResultSupport { kAnywhere, kAfterCall, kRightAfterCall, kNone };
 
   ResultSupport probe_result_support(const Json& variables) const;
+  std::optional<std::string> probe_result_images(const Json& variables) const;
   bool renders_tools(const Json& variables) const;
   SystemSupport probe_system_support(const Json& variables) const;
   std::string render_with_repairs(Json& messages, const Json& variables, bool continues) const;
@@ -36,6 +37,7 @@ class ChatRenderer {
   ControlTokens controls_;
   std::array<SystemSupport, 2> system_support_;    // without tools, and with them
   std::array<ResultSupport, 2> result_support_{};  // without tools, and with them
+  std::optional<std::string> image_in_results_;    // see probe_result_images()
 };
 
 }  // namespace forerun

@@ -21,6 +21,8 @@ def test_chat_and_generate_read_images(forerun, tmp_path):
     outputs += llm.chat([{"role": "user", "content": [link, parts[1]]}], params)
     outputs += llm.generate(prompts, params)
     assert [list(output.outputs[0].token_ids) for output in outputs] == [expected["token_ids"]] * 5
+    small = LLM(tmp_path, device="cpu", image_max_tokens=9).generate(prompts[0], params)
+    assert len(small[0].prompt_token_ids) < len(outputs[0].prompt_token_ids)
     for hosts, message in [("a.test", "a list of strings"), (["*"], "allowed_media_domains has")]:
         with pytest.raises(Error, match=message):
             LLM(tmp_path, allowed_media_domains=hosts)

@@ -17,7 +17,8 @@ int segments_of(const Product& product) {
                           : product.weights.precision != Precision::kBf16 ? 256
                                                                           : 192;
   int segments = 1;
-  while (segments < kMaxSegments && strips * segments < (segments == 1 ? least_alone : 192) &&
+  while (!product.has_many_rows && segments < kMaxSegments &&
+         strips * segments < (segments == 1 ? least_alone : 192) &&
          product.weights.depth_tiles >= 4 * segments)
     segments *= 2;
   while (product.weights.format == Format::kFp8ByOutput &&

@@ -278,10 +278,11 @@ void launch_wide(Stream& stream, Args args) {
 
 }  // namespace
 
+// A tower's matmuls are shallow, so they gain more from overlapping the epilogue than from taller tiles.
 void multiply_wide(Stream& stream, Args args) {
   with_format(args.product.weights, [&]<Format F> {
-    args.segments > 1 ? launch_wide<F, most_rows(F, true)>(stream, args)
-                      : launch_wide<F, most_rows(F, false)>(stream, args);
+    args.segments > 1 || args.product.has_many_rows ? launch_wide<F, most_rows(F, true)>(stream, args)
+                                                    : launch_wide<F, most_rows(F, false)>(stream, args);
   });
 }
 
