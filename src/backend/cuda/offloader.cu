@@ -43,29 +43,36 @@ __global__ void __launch_bounds__(kEntryThreads) pack_entries_kernel(const __gri
   for (int i = static_cast<int>(threadIdx.x); i < piece.size; i += kEntryThreads) to[i] = from[i];
 }
 
+using SharedEvent = std::shared_ptr<CUevent_st>;
+
+// Marks what `stream` has queued so far.
+SharedEvent mark(cudaStream_t stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming | cudaEventBlockingSync),
+        "to create an event");
+  SharedEvent owned(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream), "to record an event");
+  return owned;
+}
+
 class EventSpill final : public Spill {
  public:
-  // Marks what `on` has queued so far.
-  EventSpill(Stream& stream, cudaStream_t on) : stream_(stream) {
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync),
-          "to create an event");
-    check(cudaEventRecord(event_, on), "to record an event");
-  }
-  ~EventSpill() override { cudaEventDestroy(event_); }
-  EventSpill(const EventSpill&) = delete;
-  EventSpill& operator=(const EventSpill&) = delete;
+  // `end` is ready once all copies are queued.
+  EventSpill(Stream& stream, std::shared_future<SharedEvent> end) : stream_(stream), end_(std::move(end)) {}
 
-  bool is_done() const override { return cudaEventQuery(event_) != cudaErrorNotReady; }
-  void wait() const override { check(cudaEventSynchronize(event_), "to copy KV to the host"); }
+  bool is_done() const override {
+    return end_.wait_for(std::chrono::seconds(0)) == std::future_status::ready &&
+           cudaEventQuery(end_.get().get()) != cudaErrorNotReady;
+  }
+  void wait() const override { check(cudaEventSynchronize(end_.get().get()), "to copy KV to the host"); }
   void hold_later_ops() const override {
     stream_.enter(Part::kBetween);
-    hold(stream_.handle());
+    check(cudaStreamWaitEvent(stream_.handle(), end_.get().get()), "to order two streams");
   }
-  void hold(cudaStream_t other) const { check(cudaStreamWaitEvent(other, event_), "to order two streams"); }
 
  private:
   Stream& stream_;
-  cudaEvent_t event_ = nullptr;
+  std::shared_future<SharedEvent> end_;
 };
 
 // Pinned memory, or pageable memory if the driver will pin no more. Copies then only take longer.
@@ -97,6 +104,7 @@ class CudaOffloader final : public Offloader {
   }
   ~CudaOffloader() override {
     stream_.finish();
+    if (last_spill_.valid()) last_spill_.wait();
     cudaStreamSynchronize(side_);
     cudaStreamDestroy(side_);
   }
@@ -105,34 +113,42 @@ class CudaOffloader final : public Offloader {
 
   void reserve(EntryKind kind, int count) override {
     Pool& pool = pools_[kind];
-    for (int first = static_cast<int>(pool.slabs.size()) * pool.slab_slots; first < lesser(count, pool.slots);
-         first += pool.slab_slots) {
-      const std::size_t bytes = lesser(pool.slab_slots, pool.slots - first) * pool.bytes;
+    for (; pool.reserved < lesser(count, pool.slots); pool.reserved += pool.slab_slots) {
+      const std::size_t bytes = lesser(pool.slab_slots, pool.slots - pool.reserved) * pool.bytes;
       // Slabs are made one after the other, so the one that is needed first is ready first.
       auto make = [this, bytes, before = last_slab_] {
         if (before.valid()) before.wait();
         return allocate_slab(stream_, bytes);
       };
-      pool.slabs.push_back(last_slab_ = std::async(std::launch::async, std::move(make)));
+      pool.slabs[pool.reserved / pool.slab_slots] = last_slab_ =
+          std::async(std::launch::async, std::move(make));
     }
   }
 
   std::span<std::byte> slot(EntryKind kind, int number) override {
     reserve(kind, number + 1);
     const Pool& pool = pools_[kind];
-    if (pool.bytes == 0) return {};
-    auto* slab = static_cast<std::byte*>(pool.slabs[number / pool.slab_slots].get().get());
-    return {slab + number % pool.slab_slots * pool.bytes, pool.bytes};
+    return pool.bytes > 0 ? std::span(pool.slot(number), pool.bytes) : std::span<std::byte>();
   }
 
+  // Another thread queues the copies, since that blocks while the stream's queue is full or a slab is pinned.
   std::shared_ptr<const Spill> spill(std::span<const EntryMove> moves) override {
+    for (const EntryMove& move : moves) reserve(move.kind, move.slot + 1);
     stream_.enter(Part::kBetween);
-    EventSpill(stream_, stream_.handle()).hold(side_);
-    copy(moves, true);
-    return std::make_shared<EventSpill>(stream_, side_);
+    auto queue = [this, start = mark(stream_.handle()), own = std::vector(moves.begin(), moves.end()),
+                  before = last_spill_]() mutable {
+      if (before.valid()) std::exchange(before, {}).get();
+      stream_.make_current();
+      check(cudaStreamWaitEvent(side_, start.get()), "to order two streams");
+      copy(own, true);
+      return mark(side_);
+    };
+    last_spill_ = std::async(std::launch::async, std::move(queue));
+    return std::make_shared<EventSpill>(stream_, last_spill_);
   }
 
   void restore(std::span<const EntryMove> moves) override {
+    for (const EntryMove& move : moves) reserve(move.kind, move.slot + 1);
     stream_.enter(Part::kBetween);
     copy(moves, false);
   }
@@ -146,6 +162,11 @@ class CudaOffloader final : public Offloader {
     Memory pieces;
     int piece_count = 0;
     std::vector<std::shared_future<Memory>> slabs;
+    int reserved = 0;  // slots whose slab is made, or being made
+
+    std::byte* slot(int number) const {
+      return static_cast<std::byte*>(slabs[number / slab_slots].get().get()) + number % slab_slots * bytes;
+    }
   };
 
   void describe(EntryKind kind, const OffloadLayout& layout) {
@@ -167,6 +188,7 @@ class CudaOffloader final : public Offloader {
     if (pool.bytes == 0) return;
     pool.slots = layout.slots[kind];
     pool.slab_slots = static_cast<int>(ceil_div(kSlabBytes, pool.bytes));
+    pool.slabs.resize(ceil_div(pool.slots, pool.slab_slots));
     pool.pieces = copy_to_device(pieces);
     pool.piece_count = static_cast<int>(pieces.size());
     if (pool.whole == nullptr) staging_bytes_ = std::max(staging_bytes_, pool.bytes);
@@ -201,7 +223,7 @@ class CudaOffloader final : public Offloader {
     for (std::size_t i = 0; i < moves.size(); ++i) {
       std::byte* device =
           pool.whole != nullptr ? pool.whole + moves[i].entry * pool.bytes : staging + i * pool.bytes;
-      std::byte* host = slot(moves[i].kind, moves[i].slot).data();
+      std::byte* host = pool.slot(moves[i].slot);
       check(cudaMemcpyAsync(spills ? host : device, spills ? device : host, pool.bytes,
                             spills ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice, on),
             "to copy KV");
@@ -215,6 +237,7 @@ class CudaOffloader final : public Offloader {
   std::array<Memory, 2> staging_;  // for spills, and for restores
   ByKind<Pool> pools_;
   std::shared_future<Memory> last_slab_;
+  std::shared_future<SharedEvent> last_spill_;
 };
 
 }  // namespace
