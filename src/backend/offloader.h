@@ -18,7 +18,7 @@ class Spill {
   virtual ~Spill() = default;
   virtual bool is_done() const { return true; }
   virtual void wait() const {}            // on any thread
-  virtual void hold_later_ops() const {}  // the device waits, and the host goes on
+  virtual void hold_later_ops() const {}  // the host waits only until the copies are queued
 };
 
 // Copies prefix-cache entries between a back end's caches and slots in host memory, which it owns. A slot
@@ -29,6 +29,7 @@ class Offloader {
 
   // Prepares the first `count` slots in the background.
   virtual void reserve(EntryKind /*kind*/, int /*count*/) {}
+  // The memory of a reserved slot. Any thread may ask.
   virtual std::span<std::byte> slot(EntryKind kind, int number) = 0;
 
   // The copies run after all earlier ops and spills, and beside later ops.

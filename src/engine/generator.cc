@@ -43,7 +43,7 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
   limits_ = choose_limits(loaded_.model(), neural, options_, notify_);
   const HostTier host = choose_host_tier(loaded_.model(), neural, options_, limits_);
   limits_.tiers = host.limits;
-  kv_folder_ = open_kv_folder(loaded_.model(), neural, options_, files_identity_);
+  kv_folder_ = open_kv_folder(loaded_, options_, files_identity_);
   create_core();
   info_ = {.device = device_->backend->traits().name,
            .hardware = device_->backend->traits().detail,

@@ -36,6 +36,18 @@ std::set<fs::path> files_at(const fs::path& path) {
   return files;
 }
 
+std::string identify_path(const fs::path& path) {
+  std::string identity;
+  for (const fs::path& file : files_at(path)) {
+    struct stat status{};
+    if (stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+    identity += fmt::format("\n{} {} {} {}.{} {}.{}", file.filename().string(), status.st_size, status.st_ino,
+                            status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ctim.tv_sec,
+                            status.st_ctim.tv_nsec);
+  }
+  return identity + '\0';
+}
+
 }  // namespace
 
 HostTier choose_host_tier(const Model& model, const DraftModel* neural, const EngineOptions& options,
@@ -75,29 +87,24 @@ std::string identify_files(const EngineOptions& options) {
   if (options.kv_dir.empty()) return "";
   std::string identity = own_build_id();
   if (identity.empty()) fail("--kv-dir needs a build with a build id; link it with --build-id");
-  for (const std::string& path : {options.model, options.lora, options.mmproj, options.draft}) {
-    for (const fs::path& file : files_at(path)) {
-      struct stat status{};
-      if (stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
-      identity += fmt::format("\n{} {} {} {}.{} {}.{}", file.filename().string(), status.st_size,
-                              status.st_ino, status.st_mtim.tv_sec, status.st_mtim.tv_nsec,
-                              status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
-    }
-    identity += '\0';
-  }
+  for (const std::string& path : {options.model, options.lora, options.mmproj})
+    identity += identify_path(path);
   return identity;
 }
 
-std::unique_ptr<KvFolder> open_kv_folder(const Model& model, const DraftModel* neural,
-                                         const EngineOptions& options, const std::string& files) {
+std::unique_ptr<KvFolder> open_kv_folder(const LoadedModel& loaded, const EngineOptions& options,
+                                         const std::string& files) {
   if (options.kv_dir.empty()) return nullptr;
-  const BackendTraits& traits = model.backend().traits();
+  const BackendTraits& traits = loaded.model().backend().traits();
+  const std::optional<DrafterFolder>& drafter = loaded.drafter_folder();
   // The context length chooses LongRoPE's frequencies. A drafter's KV lies in the same entries as the
   // model's.
-  const std::string settings = fmt::format(
-      "{} {} {} {} {} {} {} {}", traits.name, traits.arithmetic, options.quant, options.kv_cache_dtype,
-      options.max_model_len.value_or(0), options.image_max_tokens.value_or(0), options.draft_quant,
-      neural != nullptr ? neural->describe() : "");
+  const std::string settings =
+      fmt::format("{} {} {} {} {} {} {} {} {} {} {}", traits.name, traits.arithmetic, options.quant,
+                  options.kv_cache_dtype, options.max_model_len.value_or(0),
+                  options.image_max_tokens.value_or(0), options.draft_quant, options.draft_window.value_or(0),
+                  options.mtp_zero_first, loaded.neural() != nullptr ? loaded.neural()->describe() : "",
+                  drafter ? identify_path(drafter->path) : "");
   return std::make_unique<KvFolder>(options.kv_dir, files + settings,
                                     static_cast<std::uint64_t>(options.kv_dir_gib * kGib));
 }

@@ -4,6 +4,7 @@
 
 #include "draft/draft_model.h"
 #include "forerun/engine.h"
+#include "load/loaded_model.h"
 #include "runtime/kv_folder.h"
 #include "schedule/plan.h"
 
@@ -24,7 +25,7 @@ HostTier choose_host_tier(const Model& model, const DraftModel* neural, const En
 std::string identify_files(const EngineOptions& options);
 
 // Opens --kv-dir. `files` comes from identify_files().
-std::unique_ptr<KvFolder> open_kv_folder(const Model& model, const DraftModel* neural,
-                                         const EngineOptions& options, const std::string& files);
+std::unique_ptr<KvFolder> open_kv_folder(const LoadedModel& loaded, const EngineOptions& options,
+                                         const std::string& files);
 
 }  // namespace forerun

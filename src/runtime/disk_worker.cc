@@ -33,8 +33,8 @@ void DiskWorker::run(Task& task) {
   DiskJob& job = task.job;
   try {
     task.after->wait();
-    if (job.action == DiskJob::kWrite) folder_.write(job.kind, job.prefix, task.slot);
-    job.has_succeeded = job.action == DiskJob::kLoad    ? folder_.read(job.kind, job.prefix, task.slot)
+    if (job.action == DiskJob::kWrite) folder_.write(job.kind, job.prefix, task.slot());
+    job.has_succeeded = job.action == DiskJob::kLoad    ? folder_.read(job.kind, job.prefix, task.slot())
                         : job.action == DiskJob::kTouch ? folder_.touch(job.kind, job.prefix)
                                                         : true;
   } catch (const std::exception& error) {

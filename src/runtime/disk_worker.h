@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -18,8 +19,8 @@ class DiskWorker {
  public:
   struct Task {
     DiskJob job;
-    std::span<std::byte> slot;
-    std::shared_ptr<const Spill> after;  // the device uses the slot until then
+    std::function<std::span<std::byte>()> slot;  // it may wait until the slot has memory
+    std::shared_ptr<const Spill> after;          // the device uses the slot until then
   };
 
   struct Results {
@@ -32,7 +33,7 @@ class DiskWorker {
 
   void add(const std::vector<Task>& tasks);
   bool is_busy() const { return unfinished_ > 0; }  // some task is not yet among the results
-  // The tasks that have finished since the last call. With `waits`, it first gives one a few milliseconds.
+  // The tasks that have finished since the last call. With `waits`, it waits up to 10 ms for one.
   Results take_results(bool waits);
 
  private:

@@ -66,7 +66,7 @@ StepReport EngineCore::step() {
   return report;
 }
 
-// A saved state can spill only in the plan after its save.
+// A snapshot can spill only one plan after it is saved, so this plans again after a save.
 void EngineCore::transfer_between_rounds() {
   for (int replica = 0; replica < replicas(); ++replica) {
     for (bool has_saved = true; has_saved;) {

@@ -40,8 +40,12 @@ KvFolder::KvFolder(const fs::path& path, std::string identity, std::uint64_t max
     : folder_(fs::absolute(path) / fmt::format("forerun-kv-{}", geteuid())),
       identity_(std::move(identity)),
       max_bytes_(max_bytes) {
+  make_private();
+}
+
+void KvFolder::make_private() const {
   std::error_code error;
-  fs::create_directories(path, error);
+  fs::create_directories(folder_.parent_path(), error);
   if (!error && mkdir(folder_.c_str(), S_IRWXU) != 0 && errno != EEXIST)
     error = {errno, std::generic_category()};
   if (error)
@@ -71,14 +75,19 @@ bool KvFolder::touch(EntryKind kind, const Prefix& prefix) const { return mark_u
 bool KvFolder::read(EntryKind kind, const Prefix& prefix, std::span<std::byte> bytes) const {
   const fs::path path = path_of(kind, prefix);
   try {
+    make_private();
     const Descriptor file(path, O_RDONLY);
-    XXH128_hash_t stored;
-    file.read(0, bytes);
-    file.read(bytes.size(), std::as_writable_bytes(std::span(&stored, 1)));
-    if (XXH128_isEqual(stored, checksum_of(path, bytes)) != 0) return mark_used(path), true;
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is missing or cut short
+    if (XXH128_hash_t stored; file.size() == bytes.size() + sizeof stored) {
+      file.read(0, bytes);
+      file.read(bytes.size(), std::as_writable_bytes(std::span(&stored, 1)));
+      if (XXH128_isEqual(stored, checksum_of(path, bytes)) != 0) {
+        mark_used(path);
+        return true;
+      }
+    }
+    unlink(path.c_str());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the file is missing, or cannot be read now
   }
-  unlink(path.c_str());
   return false;
 }
 
@@ -103,6 +112,7 @@ std::uint64_t KvFolder::trim(std::uint64_t wanted) const {
 
 // Creates a file at its full size under the lock, so that all processes together keep to the limit.
 Descriptor KvFolder::create(const fs::path& path, std::uint64_t size) const {
+  make_private();
   const Descriptor usage(folder_ / kUsageFile, O_RDWR | O_CREAT, S_IRUSR | S_IWUSR);
   if (flock(usage.number(), LOCK_EX) != 0)
     fail("cannot lock {}: {}", usage.path().string(), std::strerror(errno));

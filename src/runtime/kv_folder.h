@@ -28,6 +28,8 @@ class KvFolder {
   void write(EntryKind kind, const Prefix& prefix, std::span<const std::byte> bytes) const;
 
  private:
+  // Makes the folder, or checks that it is private. It may be deleted or replaced at any time.
+  void make_private() const;
   std::filesystem::path path_of(EntryKind kind, const Prefix& prefix) const;
   Descriptor create(const std::filesystem::path& path, std::uint64_t size) const;
   std::uint64_t trim(std::uint64_t wanted) const;

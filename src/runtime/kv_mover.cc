@@ -17,9 +17,11 @@ void KvMover::spill(const Transfers& transfers) {
     std::prev(later)->second->hold_later_ops();
   if (!disk_ || transfers.disk.empty()) return;
   std::vector<DiskWorker::Task> tasks;
-  for (const DiskJob& job : transfers.disk)
-    tasks.push_back({job, job.slot >= 0 ? offloader_->slot(job.kind, job.slot) : std::span<std::byte>(),
-                     running_[transfers.ticket]});
+  for (const DiskJob& job : transfers.disk) {
+    offloader_->reserve(job.kind, job.slot + 1);
+    tasks.push_back(
+        {job, [this, job] { return offloader_->slot(job.kind, job.slot); }, running_[transfers.ticket]});
+  }
   disk_->add(tasks);
 }
 

@@ -135,9 +135,11 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
   HostBuffers& buffers = host_buffers_[enqueued_ % kMaxInFlight];
   buffers.is_timed = plan.has_prefill && buffers.timer != nullptr;
   if (buffers.is_timed) buffers.timer->start();
-  // The drafter must store its postponed rows before it drafts, and before their blocks are reassigned.
+  // The drafter must store its postponed rows before it drafts, and before their blocks are reassigned or
+  // saved.
   postpones_ = drafter_ != nullptr && drafter_->can_postpone() && plan.trees.neural_seqs == 0 &&
-               !plan.has_prefill && std::ranges::is_permutation(plan.admission_ids, admission_ids_);
+               !plan.has_prefill && plan.transfers.disk.empty() &&
+               std::ranges::is_permutation(plan.admission_ids, admission_ids_);
   admission_ids_ = plan.admission_ids;
   if (drafter_ != nullptr && !postpones_) drafter_->settle();
   is_padded(plan) ? replay_draft(plan) : run_draft(plan, prune);
@@ -222,7 +224,7 @@ RoundResult ModelRunner::collect() {
   RoundResult result = buffers.result;
   if (backend_.traits().runs_ahead()) {
     result.time.seconds = std::exchange(since_arrival_, {}).seconds();
-    result.time.is_typical = collected_ >= first_typical_;
+    result.time.is_typical &= collected_ >= first_typical_;
   }
   if (buffers.is_timed) {
     result.time.seconds = buffers.timer->seconds();
@@ -277,7 +279,7 @@ ImageRows ModelRunner::encode_images(const ImagePlan& plan) {
 }
 
 void ModelRunner::run_between_rounds(const StepPlan& plan) {
-  if (drafter_ != nullptr && !plan.admissions.empty()) drafter_->settle();
+  if (drafter_ != nullptr) drafter_->settle();
   update_caches(plan);
   if (plan.images.slice.count == 0) return;
   encode_images(plan.images);

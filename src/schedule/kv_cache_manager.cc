@@ -105,7 +105,7 @@ BlockChain KvCacheManager::match_prefix(std::span<const Token> tokens, const std
 // All slots are held first, since making room on the device spills other entries to the host.
 void KvCacheManager::restore(BlockChain& chain) {
   for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
-    if (!pools_[kind].is_on_device(prefix)) pools_[kind].hold_slot(prefix);
+    if (!pools_[kind].is_on_device(prefix)) pools_[kind].hold_slot(prefix, true);
   });
   int block = 0;
   int window = 0;
@@ -127,11 +127,15 @@ std::int64_t KvCacheManager::load_prefix(std::span<const Token> tokens, const st
       find_prefix(tokens, salt, std::move(tiles), [this](EntryKind kind, const Prefix& prefix) {
         return pools_[kind].has(prefix) || is_on_disk_(kind, prefix);
       });
-  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) { pools_[kind].hold_slot(prefix); });
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) { pools_[kind].hold_slot(prefix, false); });
   bool waits = false;
   for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
     TieredPool& pool = pools_[kind];
-    if (!pool.has(prefix) && !pool.is_loading(prefix) && pool.load(prefix)) ++started_loads_;
+    const bool is_missing = !pool.has(prefix) && !pool.is_loading(prefix);
+    if (const std::optional<DiskJob> job = is_missing ? pool.load(prefix) : std::nullopt) {
+      new_loads_.push_back(*job);
+      ++started_loads_;
+    }
     waits |= pool.is_loading(prefix);
   });
   return waits ? started_loads_ : 0;
@@ -144,14 +148,15 @@ void KvCacheManager::finish(const DiskJob& job) {
 
 Transfers KvCacheManager::take_transfers(int rows, int prompts) {
   const int blocks = 8 + rows / kBlockTokens * 2;
-  Transfers transfers;
+  Transfers transfers{.disk = std::exchange(new_loads_, {})};
   for (const EntryKind kind : kEntryKinds)
     pools_[kind].take(kind == kSnapshotEntry ? 1 + prompts * kMaxSnapshotPoints : blocks, transfers);
   return transfers;
 }
 
 void KvCacheManager::keep(EntryKind kind, const Prefix& prefix, bool is_worth_a_file) {
-  is_on_disk_&& is_worth_a_file ? pools_[kind].save(prefix) : pools_[kind].keep(prefix);
+  if (is_on_disk_ && is_worth_a_file) return pools_[kind].save(prefix);
+  pools_[kind].keep(prefix);
 }
 
 bool KvCacheManager::extend_windows(BlockChain& chain, int blocks) {
@@ -172,7 +177,7 @@ int KvCacheManager::start_prefill(BlockChain& chain, int length, int history) {
     snapshots.clear_prefix(start);
   }
   static_assert(kMaxSnapshotPoints == 8);
-  // If the last turn starts in a tail's block, that block's end is the nearest place.
+  // If the last turn starts inside the matched tail, the snapshot goes to that block's end.
   const int last_turn = std::min(std::max(history, round_up(cached, kBlockTokens)), length - 1);
   chain.saved_points = {length - 1, chain.matched * kBlockTokens, last_turn};
   for (int& point : chain.saved_points) point -= point % kBlockTokens;

@@ -84,8 +84,8 @@ class KvCacheManager {
   bool has_loaded(std::int64_t count) const { return finished_loads_ >= count; }
   void finish(const DiskJob& job);  // loads must finish in their order
   bool has_unsaved() const { return std::ranges::any_of(pools_, &TieredPool::has_unsaved); }
-  // The moves since the last call, which must run before anything else that was planned since. It adds spills
-  // ahead of need for about twice as many `rows` and new `prompts`.
+  // Returns the pending moves, which must run first in the next round. It also spills early, to make room for
+  // about twice `rows` and `prompts`.
   Transfers take_transfers(int rows, int prompts);
 
  private:
@@ -101,6 +101,7 @@ class KvCacheManager {
   CacheKinds kinds_;
   ByKind<TieredPool> pools_;
   DiskProbe is_on_disk_;
+  std::vector<DiskJob> new_loads_;  // of all kinds, in the order that has_loaded() counts
   std::int64_t started_loads_ = 0;
   std::int64_t finished_loads_ = 0;
 };

@@ -182,7 +182,7 @@ struct ImagePlan {
   std::vector<PromptTile> tiles;
   std::vector<std::uint8_t> pixels;
   std::vector<int> targets;
-  TileSlice slice;  // if it has a count: of the last of `tiles`, or without tiles of an earlier plan's
+  TileSlice slice;  // if count > 0: of tiles.back(), or, if `tiles` is empty, of the tile begun earlier
   // As in ImageRows.
   std::vector<ImageRun> runs;
   std::vector<int> sources;

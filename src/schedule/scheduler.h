@@ -35,7 +35,8 @@ class Scheduler {
   int free_blocks() const { return blocks_.free(); }
   int preemptions() const { return preemptions_; }
 
-  // The plan has no sequences if nothing can run until the rounds in flight are consumed.
+  // The plan has no sequences if nothing can run until the rounds in flight are consumed. Such a plan
+  // must still be run if it has a tile's slice.
   StepPlan plan();
   // For a time without rounds: a plan with only transfers and saves.
   StepPlan plan_transfers();
@@ -122,7 +123,7 @@ class Scheduler {
   std::optional<SlicedTile> sliced_;  // it has rows in `tiles_`, but they are not complete
   std::optional<ChunkSizer> chunks_;
   int last_chunk_ = limits_.prefill_chunk;  // the last plan's limit on prefill rows
-  std::vector<StateSave> saves_;            // for the next plan that has sequences
+  std::vector<StateSave> saves_;            // for the next plan that is run
   std::deque<Entry> waiting_;
   std::vector<Entry> running_;  // sorted by admission_id, so oldest first
   std::int64_t next_admission_id_ = 0;

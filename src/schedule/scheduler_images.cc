@@ -36,8 +36,8 @@ void Scheduler::plan_next_slice(ImagePlan& plan) {
 int Scheduler::add_images(Entry& entry, int rows, ChunkRoom& room, ImagePlan& plan) {
   const int first = entry.planned();
   int end = first + rows;
-  // A tile takes at least as long as a whole chunk of text. So while others decode, the tower reads at most
-  // one for a prompt, and only if the round has none yet or the prompt is the oldest.
+  // A tile takes at least as long as a chunk of text. So while others decode, each prompt gets at most one
+  // tile a round, and only the oldest may add one to a round that has one.
   const bool is_paced = chunks_ && room.decoding.rows > 0;
   bool may_encode = plan.slice.count == 0 && (!is_paced || &entry == oldest_prompt() || plan.tiles.empty());
   for (const PromptTile& tile : tiles_between(entry.request.images.tiles, first, end)) {

@@ -45,8 +45,8 @@ void TieredPool::save(const Prefix& prefix) {
   unsaved_.push_back(prefix);
 }
 
-void TieredPool::hold_slot(const Prefix& prefix) {
-  if (host_.has(prefix)) held_slots_.push_back(host_.share(prefix));
+void TieredPool::hold_slot(const Prefix& prefix, bool is_restored) {
+  if (host_.has(prefix)) held_slots_.emplace_back(host_.share(prefix), is_restored);
 }
 
 void TieredPool::release_later(int number) {
@@ -63,11 +63,10 @@ int TieredPool::restore(const Prefix& prefix) {
   return number;
 }
 
-bool TieredPool::load(const Prefix& prefix) {
-  if (host_.free() == 0) return false;
+std::optional<DiskJob> TieredPool::load(const Prefix& prefix) {
+  if (host_.free() == 0) return std::nullopt;
   loading_.insert(prefix);
-  next_.disk.push_back({DiskJob::kLoad, kind_, prefix, host_.allocate()});
-  return true;
+  return DiskJob{DiskJob::kLoad, kind_, prefix, host_.allocate()};
 }
 
 void TieredPool::finish(const DiskJob& job) {
@@ -77,7 +76,7 @@ void TieredPool::finish(const DiskJob& job) {
     host_.release(job.slot);
   } else if (job.action == DiskJob::kWrite) {
     --writing_;
-    release_slot(job.slot);
+    release_slot(job.slot, true);
   } else if (!job.has_succeeded) {
     save(job.prefix);  // the folder has dropped it
   }
@@ -105,7 +104,7 @@ void TieredPool::take(int ahead, Transfers& transfers) {
   start_writes();
   for (; ahead > 0 && device_.warm() > 0 && free() - device_.warm() < headroom_; --ahead)
     spill(device_.cool(), false);
-  for (const int slot : std::exchange(held_slots_, {})) release_slot(slot);
+  for (const auto& [slot, is_restored] : std::exchange(held_slots_, {})) release_slot(slot, is_restored);
   for (const int number : std::exchange(held_entries_, {})) device_.release(number);
   unwritten_.clear();
 

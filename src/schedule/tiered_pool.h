@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <unordered_set>
 
 #include "schedule/lru_pool.h"
@@ -11,7 +12,7 @@ namespace forerun {
 // collects the moves between them, and the disk's jobs, for the next round.
 //
 // Like an operating system with dirty pages, it spills the entries that are next in line for eviction ahead
-// of need. So a round seldom waits for a copy. A slot stays valid after its entry is restored, and is not
+// of need. So a round seldom waits for a copy. A restored entry keeps its host copy, so it need not be
 // spilled again.
 class TieredPool {
  public:
@@ -37,16 +38,16 @@ class TieredPool {
   // The device fills this entry only at the start of the next round, so it cannot spill before the one after.
   void mark_unwritten(int number) { unwritten_.insert(number); }
 
-  // Until the next take(), this keeps an entry in its host slot, if it has one.
-  void hold_slot(const Prefix& prefix);
-  // Like release(). With host slots it waits for the next take(), since restores run before the round reads
-  // the entry.
+  // Until the next take(), this keeps an entry in its host slot, if it has one. A staging slot is then
+  // emptied if the entry `is_restored`.
+  void hold_slot(const Prefix& prefix, bool is_restored);
+  // Releases at the next take(), so that no restore in this round overwrites the entry.
   void release_later(int number);
   // Like share(), for an entry that is only in a held slot.
   int restore(const Prefix& prefix);
 
   bool is_loading(const Prefix& prefix) const { return loading_.contains(prefix); }
-  bool load(const Prefix& prefix);  // from the disk to a slot; false if no slot is free
+  std::optional<DiskJob> load(const Prefix& prefix);  // from the disk to a slot, if one is free
   void touch(const Prefix& prefix) { next_.disk.push_back({DiskJob::kTouch, kind_, prefix}); }
   void finish(const DiskJob& job);
   bool has_unsaved() const { return !unsaved_.empty(); }
@@ -62,7 +63,9 @@ class TieredPool {
 
   void spill(LruPool::Entry entry, bool is_evicted);
   void start_writes();
-  void release_slot(int slot) { host_.release(slot, LruPool::kGeneral, !is_staging_); }
+  void release_slot(int slot, bool is_done) {
+    host_.release(slot, LruPool::kGeneral, !(is_staging_ && is_done));
+  }
 
   EntryKind kind_;
   bool is_staging_;
@@ -72,7 +75,7 @@ class TieredPool {
   std::vector<State> states_;               // by entry; empty without host slots
   std::vector<std::int64_t> slot_tickets_;  // by slot: the spill that fills it
   std::unordered_set<int> unwritten_;
-  std::vector<int> held_slots_;
+  std::vector<std::pair<int, bool>> held_slots_;  // with hold_slot()'s `is_restored`
   std::vector<int> held_entries_;
   std::deque<Prefix> unsaved_;
   std::unordered_set<Prefix, PrefixHash> loading_;

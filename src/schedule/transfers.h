@@ -48,7 +48,7 @@ struct DiskJob {
 
 // The moves that start before one round, in this order.
 struct Transfers {
-  // Spills run beside the rounds. Tickets count their batches, and these two have ticket - 1 and `ticket`.
+  // Spills run beside the rounds. Each batch has a ticket: `evicted` has ticket - 1, and `cooled` has ticket.
   std::vector<EntryMove> evicted;  // entries that this round overwrites
   std::vector<EntryMove> cooled;   // entries that are copied ahead of need
   std::int64_t ticket = 0;

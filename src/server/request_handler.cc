@@ -133,7 +133,7 @@ void RequestHandler::query(Query answer, HttpRequest http, std::shared_ptr<Conne
       [request, reply] { request->connection->send(*reply); });
 }
 
-void RequestHandler::generate(Reader read, int key, HttpRequest http,
+void RequestHandler::generate(Reader read, const std::string& key, HttpRequest http,
                               std::shared_ptr<Connection> connection) {
   const RequestPtr request = open(preparing_, std::move(http), std::move(connection));
   if (!has_room(request, 1)) return;

@@ -25,7 +25,8 @@ class RequestHandler {
                  bool downloads);
 
   // Requests share the prefix cache only if they have the same API `key`.
-  void generate(Reader read, int key, HttpRequest http, std::shared_ptr<Connection> connection);
+  void generate(Reader read, const std::string& key, HttpRequest http,
+                std::shared_ptr<Connection> connection);
   void query(Query answer, HttpRequest http, std::shared_ptr<Connection> connection);
   const Metrics& metrics() const { return metrics_; }
 

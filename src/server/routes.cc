@@ -74,15 +74,14 @@ Headers Routes::common_headers(const HttpRequest& request) const {
   return headers;
 }
 
-std::optional<int> Routes::key_of(const HttpRequest& request) const {
+std::optional<std::string> Routes::key_of(const HttpRequest& request) const {
   const std::vector<std::string>& keys = options_.api_keys;
-  if (keys.empty()) return 0;
+  if (keys.empty()) return "";
   const std::string authorization = request.header("authorization");
   for (const std::string& given :
        {authorization.substr(authorization.find(' ') + 1), request.header("x-api-key")}) {
-    const auto found =
-        std::ranges::find_if(keys, [&](const std::string& key) { return is_same_secret(given, key); });
-    if (found != keys.end()) return static_cast<int>(found - keys.begin());
+    if (std::ranges::any_of(keys, [&](const std::string& key) { return is_same_secret(given, key); }))
+      return given;
   }
   return std::nullopt;
 }
@@ -136,7 +135,7 @@ Reply Routes::refuse(const HttpRequest& request, int status, const std::string& 
 }
 
 void Routes::handle(HttpRequest request, std::shared_ptr<Connection> connection) {
-  const std::optional<int> key = key_of(request);
+  const std::optional<std::string> key = key_of(request);
   if (const auto route = kModelRoutes.find(request.path); key && route != kModelRoutes.end())
     return handler_.generate(route->second, *key, std::move(request), std::move(connection));
   if (const auto route = kQueries.find(request.path); route != kQueries.end())

@@ -19,7 +19,7 @@ class Routes final : public Handler {
   void handle(HttpRequest request, std::shared_ptr<Connection> connection) override;
 
  private:
-  std::optional<int> key_of(const HttpRequest& request) const;  // its index; 0 if the server has no keys
+  std::optional<std::string> key_of(const HttpRequest& request) const;  // empty if the server has no keys
   bool allows_host(const HttpRequest& request) const;
   Reply get(const HttpRequest& request) const;
   Json describe(const std::string& name) const;

@@ -176,6 +176,26 @@ def test_a_damaged_file_costs_only_time(saved):
         assert again() == 64
 
 
+def test_a_key_keeps_its_own_files_whatever_keys_a_server_has(forerun, tiny, tmp_path):
+    def cached_for(key, seeds, *keys):
+        flags = ["--kv-dir", tmp_path, *(["--api-key", *keys] if keys else [])]
+        with Server(forerun, tiny, *flags, key=key) as server:
+            replies = [server.post("/v1/completions", conversation(seed)) for seed in seeds]
+        return [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies]
+
+    assert cached_for("first", [0], "first", "second") == [0]
+    assert cached_for("second", [0, 1], "second") == [0, 0]
+    assert cached_for(None, [0]) == [0]
+    assert cached_for("first", [0, 1], "second", "first") == [64, 0]
+
+
+def test_a_folder_that_is_deleted_under_a_server_is_made_again(forerun, tiny, tmp_path):
+    with Server(forerun, tiny, "--kv-dir", tmp_path / "kv") as server:
+        shutil.rmtree(tmp_path / "kv")
+        server.post("/v1/completions", conversation(0))
+    assert len(files_in(tmp_path / "kv")) == 4
+
+
 def test_a_full_disk_gets_a_note(forerun, build, tiny, tmp_path):
     def limit_files():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)

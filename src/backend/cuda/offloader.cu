@@ -126,12 +126,11 @@ class CudaOffloader final : public Offloader {
   }
 
   std::span<std::byte> slot(EntryKind kind, int number) override {
-    reserve(kind, number + 1);
     const Pool& pool = pools_[kind];
     return pool.bytes > 0 ? std::span(pool.slot(number), pool.bytes) : std::span<std::byte>();
   }
 
-  // Another thread queues the copies, since that blocks while the stream's queue is full or a slab is pinned.
+  // Queuing can block, on a full stream or while a slab is being pinned, so another thread does it.
   std::shared_ptr<const Spill> spill(std::span<const EntryMove> moves) override {
     for (const EntryMove& move : moves) reserve(move.kind, move.slot + 1);
     stream_.enter(Part::kBetween);

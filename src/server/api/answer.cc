@@ -34,8 +34,10 @@ Answer::Answer(ApiRequest api_request, const ServedModel& served, const char* id
       created_(std::time(nullptr)),
       api_request_(std::move(api_request)) {}
 
-void Answer::scope_cache(int key) {
-  for (Request& request : api_request_.requests) request.cache_salt.insert(0, fmt::format("{}:", key));
+void Answer::scope_cache(const std::string& key) {
+  // The key itself, and not its place in the list, since --kv-dir outlives the list. Salts are only hashed.
+  const std::string scope = fmt::format("{}:{}", key.size(), key);
+  for (Request& request : api_request_.requests) request.cache_salt.insert(0, scope);
 }
 
 void Answer::prepare(const std::stop_token& stop) {

@@ -36,7 +36,7 @@ class Answer {
   }
 
   // Salts the prompts, so that requests with different API keys never share a cached prefix.
-  void scope_cache(int key);
+  void scope_cache(const std::string& key);
   // Checks and tokenizes the requests, which may be slow.
   void prepare(const std::stop_token& stop);
   // The next four return server-sent events, or nothing if the request does not stream.
