@@ -83,9 +83,9 @@ bool is_for_absent_tower(const std::string& name, const Tensors* base) {
   for (const char* part : {".audio_tower.", ".embed_audio."}) {
     if (("." + name).find(part) != std::string::npos) return true;
   }
-  return base != nullptr && std::ranges::any_of(kTowerPrefixes, [&](const char* prefix) {
-           return canonical_name(name).starts_with(prefix) && !base->has_any(prefix);
-         });
+  return std::ranges::any_of(kTowerPrefixes, [&](const char* prefix) {
+    return canonical_name(name).starts_with(prefix) && (base == nullptr || !base->has_any(prefix));
+  });
 }
 
 std::filesystem::path weights_of_adapter(const std::filesystem::path& folder) {

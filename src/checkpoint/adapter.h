@@ -27,7 +27,7 @@ struct Adapter {
     float scale = 0;
   };
 
-  // With a `base`, it leaves out the changes to a vision tower that the base lacks.
+  // It leaves out the changes to a vision tower, unless `base` has that tower.
   Adapter(const std::filesystem::path& path, const Notify& notify, const Tensors* base = nullptr);
 
   std::string folder;

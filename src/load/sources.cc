@@ -138,8 +138,12 @@ void Sources::check_before_download() {
   const auto open_headers = [&] { return open_stored_tensors(model_->headers(), Role::kTarget, quiet); };
   if (adapter_) {
     check_adapter_config(adapter_->configs());
-    const Adapter adapter(local.lora = adapter_->headers(), quiet);
-    if (needs_.weights) apply_adapter(open_headers(), local.lora, quiet, /*threads=*/1);
+    local.lora = adapter_->headers();
+    if (needs_.weights) {
+      apply_adapter(open_headers(), local.lora, quiet, /*threads=*/1);
+    } else {
+      const Adapter adapter(local.lora, quiet);
+    }
   }
   if (drafter_) check_drafter(*drafter_, local, spec);
   if (needs_.weights && (needs_.tree || (needs_.drafter && options_.draft == "mtp"))) {

@@ -110,7 +110,7 @@ def test_ranks_spill_their_own_shards(forerun, tmp_path, layout):
 
 @pytest.fixture
 def saved(forerun, tiny, tmp_path):
-    """A folder with one conversation's files, and a function that runs it again and returns its cached tokens."""
+    """A folder with one conversation's files, and a function that reruns it and counts its cached tokens."""
     folder = tmp_path / "kv"
     expected = outputs(forerun.answers(tiny, [conversation(0)], "--kv-dir", folder))
 
