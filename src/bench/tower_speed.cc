@@ -64,6 +64,7 @@ std::vector<WorkloadResult> measure_tower(Backend& backend, const BenchOptions& 
   std::vector<PictureSize> pictures{{480, 640}, {1024, 1024}, {1080, 1920}, {3024, 4032}};
   if (!backend.traits().runs_ahead()) pictures.resize(1);
   std::vector<TowerCost> costs;
+  costs.reserve(pictures.size());
   for (const PictureSize picture : pictures)
     costs.push_back(cost_of(tower, spec.lay_out(picture).tiles[0], options.repeats));
   const double library = backend.ceilings()->library_flops();  // last, since it heats the GPU

@@ -143,7 +143,8 @@ void add_host_tier(const Model& model, EngineOptions engine, const SamplingParam
                    WorkloadSizes sizes, std::vector<WorkloadResult>& results) {
   const auto [batch, length, tokens, long_length] = sizes;
   engine.prefix_cache = true;
-  engine.kv_cache_tokens = std::max(batch * (length + tokens + 3 * kBlockTokens), *engine.max_model_len);
+  engine.kv_cache_tokens =
+      std::max(batch * (length + tokens + 3 * kBlockTokens), engine.max_model_len.value_or(0));
   Limits limits = choose_limits(model, nullptr, engine, notifier_of(engine));
   if (2.5 * round_bytes(model, nullptr, limits, limits.blocks) > static_cast<double>(model.free_memory()))
     return;

@@ -104,6 +104,7 @@ class MmprojSearch {
 
   void explain(const Notify& notify) const {
     std::vector<std::string> names;
+    names.reserve(fitting_.size());
     for (const auto& entry : fitting_) names.push_back(entry.first);
     if (!names.empty()) {
       notify(

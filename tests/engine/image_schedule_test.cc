@@ -58,7 +58,7 @@ class ImageRounds {
     encode(plan.images);
     for (int i = 0; i < std::ssize(plan.seqs); ++i) {
       const SequencePlan seq = plan.seqs[i];
-      const TokenizedRequest& request = requests_[*scheduler_.request_of(plan, i)];
+      const TokenizedRequest& request = requests_.at(scheduler_.request_of(plan, i).value_or(-1));
       const int first = cached_[seq.slot];
       const int end = cached_[seq.slot] += std::max(seq.prefill_rows, 1);
       for (int position = first; position < end; ++position)

@@ -93,7 +93,7 @@ std::optional<std::string> Mmproj::stored_name(const std::string& name) const {
 }
 
 TowerTensor Mmproj::locate(const std::string& name, const std::vector<std::int64_t>& shape) const {
-  TowerTensor tensor{{stored_name(name).value()}, shape};
+  TowerTensor tensor{{stored_name(name).value_or(name)}, shape};
   if (projector_.adjust != nullptr) projector_.adjust(file_, config().at("vision_config"), tensor);
   return tensor;
 }

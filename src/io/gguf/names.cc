@@ -82,6 +82,7 @@ std::vector<std::string> mmprojs_among(const std::vector<std::string>& names) {
                    name);
   }
   std::vector<std::string> mmprojs;
+  mmprojs.reserve(ranked.size());
   for (const auto& [rank, name] : ranked) mmprojs.push_back(name);
   return mmprojs;
 }

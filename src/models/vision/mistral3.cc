@@ -100,8 +100,9 @@ VisionSpec read_mistral3_vision(const VisionSettings& given) {
   };
 
   const int unit = tower.square_edge();
-  const int longest = given.max_tokens ? static_cast<int>(std::sqrt(*given.max_tokens)) * unit
-                                       : read_size(*processor.object("size"), "longest_edge", 8192);
+  const int longest = given.max_tokens
+                          ? static_cast<int>(std::sqrt(*given.max_tokens)) * unit
+                          : read_size(processor.object("size").value_or(processor), "longest_edge", 8192);
   tower.max_rows = ceil_div(longest, unit) * ceil_div(longest, unit);
   spec.tokens = {.marker = "[IMG]", .line_break = "[IMG_BREAK]", .others = {"[IMG_END]"}};
   spec.lay_out = [=](PictureSize picture) {

@@ -79,7 +79,8 @@ struct CutPatchesOp {
     for (int col = team.rank(); col < out.cols; col += team.size()) {
       const int channel = format.channels_last ? col % 3 : col / (out.cols / 3);
       const int pixel = format.channels_last ? col / 3 : col % (edge * edge);
-      const auto byte = static_cast<float>(corner[pixel / edge * line + 3 * (pixel % edge) + channel]);
+      const auto place = pixel / edge * line + 3 * (pixel % edge) + channel;
+      const auto byte = static_cast<float>(corner[place]);
       store(out, row, col, byte * format.gain[channel] + format.offset[channel]);
     }
   }
