@@ -74,6 +74,7 @@ if(with_cuda)
   set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The CUDA compiler")
   enable_language(CUDA)
   forerun_cuda_folder(cuda ${hopper} ${ampere})
+  forerun_cuda_folder(cuda/host ${hopper} ${ampere})
   forerun_cuda_folder(cuda/hopper ${hopper})
   forerun_cuda_folder(cuda/ampere ${ampere})
   # Before 3.25.2, CMake knows neither sm_90a nor how to ask nvcc for C++20.

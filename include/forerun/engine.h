@@ -92,6 +92,13 @@ struct EngineOptions {
   std::optional<double> kv_host_gib;
   std::string kv_dir;  // a folder that keeps the entries across restarts; they reveal the prompts
   double kv_dir_gib = 32;
+
+  // For a GPU: the first this many layers keep their experts, or all their matmuls, in host memory. Unset, as
+  // few as must.
+  std::optional<int> cpu_experts;
+  std::optional<int> cpu_layers;
+  std::optional<double>
+      expert_cache_gib;  // of the GPU, for the most used of those experts; unset: what is spare
 };
 
 struct EngineInfo {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/host_weights.h"
 #include "backend/link.h"
 #include "backend/offloader.h"
 #include "base/host_memory.h"
@@ -109,6 +110,7 @@ class Backend {
   // The memory that pack() expects to take. On CUDA, a weight that falls back to 16 bits takes more.
   virtual std::size_t packed_bytes(const WeightSource& source) const { return source.bytes(); }
   virtual std::unique_ptr<Weight> pack(const WeightSource& source) = 0;
+  virtual HostWeights* host_weights() { return nullptr; }  // null if the back end computes on the host
 
   // `host` may be reused at once. Neither copy can be captured.
   virtual void upload(void* device, const void* host, std::size_t bytes) = 0;

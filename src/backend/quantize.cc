@@ -55,7 +55,52 @@ float round_to_fp8(const Bf16* weights, int count, std::uint8_t* bytes) {
   return scale;
 }
 
+CodeReader codes_of_bytes(ByteReader read, int inputs) {
+  return [read = std::move(read), inputs](int first, int count, CodeRows rows) {
+    std::vector<float> scales(count);
+    read(first, count, rows.codes, scales.data());
+    for (int i = 0; i < count * inputs; ++i) rows.codes[i] ^= 128;
+    for (int span = 0; span < count * inputs / kLeastSpan; ++span) {
+      rows.steps[span] = scales[span * kLeastSpan / inputs];
+      rows.lows[span] = -128 * rows.steps[span];
+    }
+  };
+}
+
+CodeReader quantized_codes(RowReader read, int inputs, Precision precision) {
+  return [read = std::move(read), inputs, precision](int first, int count, CodeRows rows) {
+    std::vector<Bf16> weights(std::size_t{1} * count * inputs);
+    read(first, count, weights.data());
+    for (int row = 0; row < count; ++row) {
+      for (int start = 0; start < inputs; start += kGroupInputs) {
+        const WeightGroup group = quantize(&weights[row * inputs], inputs, start / kGroupInputs, precision);
+        const CodeRows own = rows.from(row * inputs + start);
+        const int size = std::min(inputs - start, kGroupInputs);
+        std::copy_n(group.codes.begin(), size, own.codes);
+        std::fill_n(own.steps, size / kLeastSpan, to_float(group.step));
+        std::fill_n(own.lows, size / kLeastSpan, to_float(group.low));
+      }
+    }
+  };
+}
+
 }  // namespace
+
+WeightSource as_codes(WeightSource source) {
+  const int inputs = source.inputs;
+  const Precision precision = source.precision;
+  if (precision == Precision::kBf16 || precision == Precision::kFp8 || inputs % kLeastSpan != 0)
+    return source;
+  source.precision = Precision::kCodes;
+  if (source.codes.read) {
+    source.codes.format.span = std::min(source.codes.format.span, 32);
+  } else if (precision == Precision::kW8A8) {
+    source.codes = {{8, 32, 128}, codes_of_bytes(source.read_bytes, inputs)};
+  } else {
+    source.codes = {{bits_in(precision), 32}, quantized_codes(source.read, inputs, precision)};
+  }
+  return source;
+}
 
 ByteReader as_fp8(RowReader read, int inputs) {
   return [read = std::move(read), inputs](int first, int count, std::uint8_t* bytes, float* scales) {

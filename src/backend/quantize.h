@@ -30,6 +30,10 @@ CodedMatrix fitted_int4(const WeightSource& source, std::vector<float> importanc
 // Returns group `index` of a row that the checkpoint has already quantised in such groups.
 WeightGroup group_of(CodeRows row, int index);
 
+// The source as kCodes, if its format is an integer one and its inputs are a multiple of kLeastSpan. The
+// values stay, except that W8A8's scales are rounded to bf16.
+WeightSource as_codes(WeightSource source);
+
 // Rounds to FP8, with a scale for each kFp8Inputs of an output's weights.
 ByteReader as_fp8(RowReader read, int inputs);
 

@@ -34,7 +34,7 @@ HOST_DEVICE inline Bf16 to_bf16(float value) {
   return {static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16)};
 }
 
-inline float half_to_float(std::uint16_t half) {
+HOST_DEVICE inline float half_to_float(std::uint16_t half) {
   const std::uint32_t magnitude = std::uint32_t{half & 0x7fffU} << 13;
   const bool finite = (half & 0x7c00U) != 0x7c00U;
   // The product moves the exponent's bias from 15 to 127, and normalises subnormal halves.

@@ -7,6 +7,13 @@
 #define HOST_DEVICE
 #endif
 
+// Unrolls the next loop on a GPU, where an array stays in registers only if its indices are constants.
+#ifdef __CUDA_ARCH__
+#define FORERUN_UNROLL _Pragma("unroll")
+#else
+#define FORERUN_UNROLL
+#endif
+
 namespace forerun {
 
 template <class T>

@@ -7,6 +7,8 @@
 
 namespace forerun {
 
+constexpr double kGib = 1 << 30;
+
 // Owns bytes on the host or on a device.
 using Memory = std::unique_ptr<void, std::function<void(void*)>>;
 

@@ -19,16 +19,6 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-// Spins for a few microseconds, then yields, so that more threads than cores still make progress.
-void relax(int attempt) {
-  if (attempt > 512) return std::this_thread::yield();
-#ifdef __x86_64__
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // Detects that other programs are taking a worker's core, by comparing its CPU time with the wall time over
 // windows in which it never slept.
 class CoreWatch {
@@ -63,6 +53,15 @@ class CoreWatch {
 };
 
 }  // namespace
+
+void relax(int attempt) {
+  if (attempt > 512) return std::this_thread::yield();
+#ifdef __x86_64__
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 int usable_cores() {
   cpu_set_t allowed;

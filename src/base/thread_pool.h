@@ -14,6 +14,10 @@ namespace forerun {
 // The physical cores in this process's affinity mask, capped by its cgroup's CPU quota.
 int usable_cores();
 
+// One turn of a busy wait. It spins for the first few microseconds, and then yields, so that more threads
+// than cores still make progress.
+void relax(int attempt);
+
 // Worker threads that spin between jobs, since a decode step issues hundreds that take microseconds each.
 // They go to sleep when no job comes for a few milliseconds.
 //

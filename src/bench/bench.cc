@@ -12,6 +12,7 @@
 #include "load/device_context.h"
 #include "load/loaded_model.h"
 #include "load/options.h"
+#include "load/sizing.h"
 #include "load/sources.h"
 #include "models/registry.h"
 #include "runtime/tokenized_request.h"
@@ -68,6 +69,15 @@ void fill_batch(std::vector<BenchPrompt>& prompts, int batch, const std::string&
   for (BenchPrompt& prompt : prompts) prompt.category = category;
 }
 
+// The cache gets what it would in an engine.
+void size_expert_cache(const Model& model, const DraftModel* neural, const EngineOptions& options) {
+  if (model.host_layers().empty()) return;
+  const std::size_t bytes = choose_limits(model, neural, options, [](auto&) {}).expert_cache_bytes;
+  model.backend().host_weights()->resize_cache(bytes);
+  notifier_of(options)(
+      fmt::format("the GPU's cache of experts has up to {}", format_bytes(static_cast<double>(bytes))));
+}
+
 // `options` name local paths. The folder's path is empty for a model without weights.
 BenchReport bench_local(const BenchOptions& options, const DeviceContext& device,
                         const ModelFolder& model_folder) {
@@ -98,6 +108,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
                      .random_weights = options.random_weights,
                      .simulated_acceptance = options.simulated_acceptance};
   if (options.workloads) {
+    size_expert_cache(model, nullptr, options.engine);
     report.workloads = run_workloads(model, options);
     return report;
   }
@@ -112,8 +123,11 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
   }
   const DraftModel* neural = random_drafter ? random_drafter.get() : loaded.neural();
 
+  size_expert_cache(model, neural, options.engine);
   report.costs = measure_round_costs(model, options);
   if (ranks) return report;
+  const HostWeights* host = backend->host_weights();
+  const HostWeights::CacheCounts before = host != nullptr ? host->cache_counts() : HostWeights::CacheCounts{};
   const bool sweeps = !options.batches.empty();
   for (const int batch : sweeps ? options.batches : std::vector{report.batch}) {
     BenchOptions own = options;
@@ -124,6 +138,9 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
         compare_drafters(model, neural, own, filled, text ? text->eos_tokens() : std::vector<Token>()),
         std::back_inserter(report.drafting));
   }
+  if (const auto [uses, hits] = host != nullptr ? host->cache_counts() : before; uses > before.uses)
+    report.expert_cache_hits =
+        static_cast<double>(hits - before.hits) / static_cast<double>(uses - before.uses);
   return report;
 }
 

@@ -82,7 +82,8 @@ struct BenchReport {
   std::optional<float> simulated_acceptance;
   RoundCosts costs;
   std::vector<DraftingResult> drafting;
-  std::vector<WorkloadResult> workloads;  // if there are any, `costs` and `drafting` are empty
+  std::vector<WorkloadResult> workloads;    // if there are any, `costs` and `drafting` are empty
+  std::optional<double> expert_cache_hits;  // the hit rate in `drafting`, with experts in host memory
 };
 
 // With several ranks, only rounds are timed. Rank 0 calls run_bench(), and the others follow_bench().

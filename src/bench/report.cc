@@ -70,6 +70,9 @@ std::string format_table(const BenchReport& report) {
                     1e3 * ratio(result.first_token_seconds, result.runs), result.changed);
   }
   table += format_parts(report.drafting);
+  if (report.expert_cache_hits)
+    table += fmt::format("the GPU's cache had {:.1f}% of the experts used from host memory\n",
+                         100 * *report.expert_cache_hits);
   if (report.simulated_acceptance) {
     table += fmt::format(
         "simulated: SIMULATED ACCEPTANCE of {} a token, by a drafter that knows the answers and costs "
@@ -125,6 +128,7 @@ std::string format_json(const BenchReport& report) {
     json["cublas_flops"] = costs.library_flops;
     json["prefill"]["cublas_share"] = costs.prefill_library_share;
   }
+  if (report.expert_cache_hits) json["expert_cache_hit_rate"] = *report.expert_cache_hits;
   if (report.simulated_acceptance)
     json["simulated_acceptance"] = Json::parse(fmt::format("{}", *report.simulated_acceptance));
   return dump(json);

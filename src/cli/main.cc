@@ -49,6 +49,14 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--lora", options.lora,
                      "The folder or hub id of a PEFT adapter, which runs beside the weights");
   command.add_option("--device", options.device, "auto, cpu or cuda")->capture_default_str();
+  command.add_option("--gpu-memory-utilization", options.memory_share,
+                     "The share of the device's whole memory that the weights, the KV cache and the "
+                     "activations take together");
+  command.add_option("--cpu-experts", options.cpu_experts,
+                     "Keep the experts of this many layers in host memory (default: as few as must)");
+  command.add_option("--cpu-layers", options.cpu_layers, "The same for whole layers");
+  command.add_option("--expert-cache-gib", options.expert_cache_gib,
+                     "GPU memory for the most used of those experts (default: what is spare)");
   command.add_option("--threads", options.threads, "CPU threads (default: one for each core)");
   command.add_option("--max-model-len", options.max_model_len,
                      "The most tokens in a prompt and its answer together");

@@ -127,9 +127,6 @@ void add_serve_flags(CLI::App& serve, ServeFlags& flags) {
       .add_option("--speculative-config", flags.speculative_config,
                   "As vLLM's: JSON with method, model and num_speculative_tokens")
       ->excludes("--draft", "--draft-tokens");
-  serve.add_option("--gpu-memory-utilization", options.engine.memory_share,
-                   "The share of the device's whole memory that the weights, the KV cache and the "
-                   "activations take together");
   serve.add_option("--max-queue", options.max_queue, "The most sequences that wait beside a full batch")
       ->capture_default_str();
   serve.add_option("--max-body-bytes", options.max_body_bytes, "The largest request body")

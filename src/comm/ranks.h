@@ -49,6 +49,7 @@ class Ranks {
   // Ranks that share a device each count an equal part of its memory. These give the smallest such part.
   std::size_t free_memory() const;
   std::size_t total_memory() const;
+  int host_sharers() const { return is_one_host_ ? world_->size() : 1; }
   // The minimum and maximum over all ranks, whose shards may be unequal. For loading only, not for rounds.
   template <class T>
   T min_over_ranks(T own) const {

@@ -104,7 +104,8 @@ std::string AssistantModel::describe() const {
 
 DraftProfile AssistantModel::profile() const {
   const std::size_t scored = centroids ? head->bytes / clusters.experts * clusters.top_k : head->bytes;
-  return autoregressive_profile(target, stack.stats(), stack.active_bytes() + input->weight().bytes + scored);
+  return autoregressive_profile(target, stack.stats(),
+                                stack.active_bytes().device + input->weight().bytes + scored);
 }
 
 }  // namespace forerun

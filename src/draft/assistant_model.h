@@ -25,7 +25,7 @@ struct AssistantModel final : DraftModel {
 
   std::string name() const override { return "assistant"; }
   std::string describe() const override;
-  std::size_t bytes() const override { return stack.bytes(); }
+  std::size_t bytes() const override { return stack.bytes().device; }
   DraftProfile profile() const override;
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 

@@ -225,7 +225,7 @@ std::string BlockModel::describe() const {
 }
 
 DraftProfile BlockModel::profile() const {
-  const auto step = static_cast<double>(target.step_bytes());
+  const auto step = target.step_cost();
   const int depth = deepest();
   const std::size_t scan =
       sizeof(float) * kNearKeys * vocabulary.tokens.size;  // several passes over a row of logits
@@ -233,7 +233,7 @@ DraftProfile BlockModel::profile() const {
           .scratch_cells = config.size,
           .recomputes = ring_window(),
           .usual_depth = depth,
-          .pass = static_cast<double>(stack.active_bytes() + vocabulary.head->bytes) / step,
+          .pass = static_cast<double>(stack.active_bytes().device + vocabulary.head->bytes) / step,
           .pass_rows = config.size,
           .level = static_cast<double>(scan + (successors ? successors->bytes : 0)) / step,
           .keys = config.v4_layer ? 0 : stack.stats().token_bytes() / step};

@@ -18,7 +18,7 @@ class BlockModel final : public DraftModel {
 
   std::string name() const override;
   std::string describe() const override;
-  std::size_t bytes() const override { return stack.bytes(); }
+  std::size_t bytes() const override { return stack.bytes().device; }
   DraftProfile profile() const override;
   int deepest() const override { return lesser(config.drafts(), kNearKeys); }
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;

@@ -7,7 +7,7 @@ namespace forerun {
 DraftProfile autoregressive_profile(const Model& target, const LayerStats& layers, std::size_t bytes) {
   constexpr int kMaxDepth = 8;
   const bool runs_ahead = target.backend().traits().runs_ahead();
-  const auto step = static_cast<double>(target.step_bytes());
+  const auto step = target.step_cost();
   return {.max_depth = kMaxDepth,
           .usual_depth = runs_ahead ? 5 : kMaxDepth,
           .usual_expand_chance = runs_ahead ? 0 : 0.25F,

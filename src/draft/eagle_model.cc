@@ -162,7 +162,7 @@ std::string EagleModel::describe() const {
 
 DraftProfile EagleModel::profile() const {
   DraftProfile profile =
-      autoregressive_profile(target_, stack_.stats(), stack_.active_bytes() + vocabulary_.head->bytes);
+      autoregressive_profile(target_, stack_.stats(), stack_.active_bytes().device + vocabulary_.head->bytes);
   if (!config_.is_parallel()) return profile;
   constexpr int kDepth = 5;
   return {.max_depth = kDepth,

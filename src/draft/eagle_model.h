@@ -25,7 +25,7 @@ class EagleModel final : public DraftModel {
 
   std::string name() const override;
   std::string describe() const override;
-  std::size_t bytes() const override { return stack_.bytes(); }
+  std::size_t bytes() const override { return stack_.bytes().device; }
   DraftProfile profile() const override;
   std::unique_ptr<Drafter> start(Arena arena, const RoundSizes& sizes, bool with_lookup) const override;
 

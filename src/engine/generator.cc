@@ -79,6 +79,7 @@ void Generator::create_core() {
   }
   core_ = std::make_unique<EngineCore>(loaded_.model(), limits_, text_.eos_tokens(), drafter_.get(),
                                        kv_folder_.get());
+  if (HostWeights* host = device_->backend->host_weights()) host->resize_cache(limits_.expert_cache_bytes);
 }
 
 void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
@@ -88,6 +89,7 @@ void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner
          info_.drafter);
   loaded_.replace_tensors(std::move(tensors), owner);
   core_.reset();
+  if (HostWeights* host = device_->backend->host_weights()) host->resize_cache(0);
   if (std::exchange(kv_folder_, nullptr))
     notify_("--kv-dir is no longer used, since no file identifies the new weights");
   drafter_.reset();

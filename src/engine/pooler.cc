@@ -25,7 +25,7 @@ Pooler::Pooler(const EngineOptions& local, PoolingSpec spec, const std::shared_p
             .max_model_len = limits_.max_length,
             .max_batch = limits_.max_batch,
             .memory = fmt::format("memory: weights {}, KV and activations {}\n",
-                                  format_bytes(static_cast<double>(model_.stack().bytes())),
+                                  format_bytes(static_cast<double>(model_.stack().bytes().device)),
                                   format_bytes(static_cast<double>(runner_.bytes()))),
             .vocabulary = spec_.vocabulary,
             .task = spec_.task} {}

@@ -16,6 +16,12 @@ Builder Builder::operator/(std::string_view module) const {
   return inner;
 }
 
+Builder Builder::layer(int index) const {
+  Builder inner = *this / "model.layers" / index;
+  inner.layer_ = index;
+  return inner;
+}
+
 Builder Builder::uncounted() const {
   Builder copy = *this;
   copy.is_counted_ = false;
@@ -35,9 +41,11 @@ Builder Builder::skipped_if(const bool& is_replaced) const {
 }
 
 void Builder::on_load(std::function<void(WeightLoader&)> load) const {
-  stack_->loads_.emplace_back([is_replaced = is_replaced_, load = std::move(load)](WeightLoader& loader) {
-    if (is_replaced == nullptr || !*is_replaced) load(loader);
-  });
+  stack_->loads_.emplace_back(
+      [is_replaced = is_replaced_, layer = layer_, load = std::move(load)](WeightLoader& loader) {
+        loader.enter_layer(layer);
+        if (is_replaced == nullptr || !*is_replaced) load(loader);
+      });
 }
 
 void Builder::count_dense(const WeightPtr& weight, std::int64_t parameters) const {

@@ -17,6 +17,7 @@ class Builder {
 
   Builder operator/(std::string_view module) const;
   Builder operator/(int index) const { return *this / std::to_string(index); }
+  Builder layer(int index) const;  // of a decoder: the module model.layers.INDEX
   std::string name(std::string_view tensor) const { return prefix_ + std::string(tensor); }
 
   const BuildOptions& options() const { return stack_->options_; }
@@ -81,6 +82,7 @@ class Builder {
 
   LayerStack* stack_;
   std::string prefix_;
+  int layer_ = -1;
   bool is_counted_ = true;
   bool needs_store_kv_ = false;
   const bool* is_replaced_ = nullptr;

@@ -21,6 +21,7 @@ void LayerStack::load(Backend& backend, Tensors& tensors, const WeightOptions& o
   for (RopeTable& table : ropes_) table.frequencies = loader.upload(table.rope.frequencies);
   for (const auto& load : std::exchange(loads_, {})) load(loader);
   is_quantized_ = loader.is_quantized();
+  if (options.place) options.place(loader.pending());
   refittable_ = loader.refittable();
   bytes_ = loader.pack_all(options_.ranks);
 }
@@ -31,7 +32,7 @@ bool LayerStack::can_refit() const {
 }
 
 void LayerStack::refit(const Importances& importances) {
-  for (auto& [handle, source] : std::exchange(refittable_, {})) {
+  for (auto& [handle, source, kind, layer] : std::exchange(refittable_, {})) {
     const auto found = importances.find(handle->get());
     if (found == importances.end()) continue;
     source.codes = fitted_int4(source, found->second);
@@ -67,10 +68,13 @@ std::vector<Op> LayerStack::record(const std::function<void()>& run) const {
   return std::exchange(recorded_, std::nullopt).value_or(std::vector<Op>());
 }
 
-std::size_t LayerStack::active_bytes() const {
-  std::size_t bytes = 0;
-  for (const WeightPtr* weight : dense_weights_) bytes += *weight ? (*weight)->bytes : 0;
-  for (const Moe* moe : moe_layers_) bytes += moe->experts_per_row() * moe->expert_bytes();
+PackedBytes LayerStack::active_bytes() const {
+  PackedBytes bytes;
+  for (const WeightPtr* weight : dense_weights_) {
+    if (*weight) bytes.add((*weight)->bytes, (*weight)->placement == Placement::kHost);
+  }
+  for (const Moe* moe : moe_layers_)
+    bytes.add(moe->experts_per_row() * moe->expert_bytes(), moe->is_on_host());
   return bytes;
 }
 

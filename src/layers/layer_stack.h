@@ -62,8 +62,8 @@ class LayerStack {
   Backend& backend() const { return *backend_; }
   DeviceSpan<float> rope_frequencies(int index) const { return ropes_[index].frequencies; }
   bool is_quantized() const { return is_quantized_; }
-  std::size_t bytes() const { return bytes_; }
-  std::size_t active_bytes() const;  // of the layers' weights that one row reads
+  PackedBytes bytes() const { return bytes_; }
+  PackedBytes active_bytes() const;  // of the layers' weights that one row reads
   const std::vector<const Moe*>& moe_layers() const { return moe_layers_; }
 
   Caches allocate_caches(Arena& arena, const CacheSizes& sizes) const;
@@ -99,7 +99,7 @@ class LayerStack {
   mutable std::function<void(const MatmulOp&)> observe_;
   mutable std::optional<std::vector<Op>> recorded_;
   bool is_quantized_ = false;
-  std::size_t bytes_ = 0;
+  PackedBytes bytes_;
 };
 
 }  // namespace forerun

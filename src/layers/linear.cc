@@ -84,7 +84,8 @@ void Linear::load(WeightLoader& loader, const std::string& prefix, const std::ve
   const auto pack_run = [&] {
     LinearOptions own = options;
     own.stays_bf16 |= first >= first_bf16;
-    loader.pack_later(weights_[first], std::exchange(run, {}).fuse(loader, own));
+    loader.pack_later(weights_[first], std::exchange(run, {}).fuse(loader, own),
+                      own.stays_bf16 || own.groups > 1 ? WeightKind::kFixed : WeightKind::kDense);
   };
   for (int i = 0, start = 0; i < std::ssize(parts); start += parts[i++].outputs.count) {
     LinearRows next = read_part(loader, prefix, parts[i], inputs, options.bias);

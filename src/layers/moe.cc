@@ -126,8 +126,9 @@ void Moe::load(WeightLoader& loader, const Builder& b, const MoeConfig& c) {
     }
   }
   const int groups = experts_.count + (groups_shared_ ? 1 : 0);
-  loader.pack_later(gate_up_, std::move(gate_up).fuse(loader, {.gate = expert.gate, .groups = groups}));
-  loader.pack_later(down_, std::move(down).fuse(loader, {.groups = groups}));
+  loader.pack_later(gate_up_, std::move(gate_up).fuse(loader, {.gate = expert.gate, .groups = groups}),
+                    WeightKind::kExperts);
+  loader.pack_later(down_, std::move(down).fuse(loader, {.groups = groups}), WeightKind::kExperts);
 }
 
 // Returns the rows of the gate and up projections, and those of the down projections.

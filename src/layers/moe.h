@@ -48,6 +48,7 @@ class Moe final : public Sublayer {
 
   ExpertFormat format() const;
   std::size_t expert_bytes() const { return (gate_up_->bytes + down_->bytes) / gate_up_->groups; }
+  bool is_on_host() const { return down_->placement == Placement::kHost; }
   int experts_per_row() const { return routing_.choices(); }
   // A counter of the experts that have had rows, in all layers and passes so far.
   DeviceSpan<std::uint32_t> touched(const Workspace& workspace) const { return workspace[buffers_].touched; }

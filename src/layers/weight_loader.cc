@@ -86,11 +86,11 @@ WeightSource WeightLoader::as_table(MatrixSource matrix, std::optional<Precision
   return as_precision(std::move(matrix), precision.value_or(usual));
 }
 
-void WeightLoader::pack_later(WeightPtr& handle, WeightSource source) {
+void WeightLoader::pack_later(WeightPtr& handle, WeightSource source, WeightKind kind) {
   if (source.precision == Precision::kFp8 && !source.read_bytes)
     source.read_bytes = as_fp8(source.read, source.inputs);
   source.has_many_rows = options_.has_many_rows;
-  pending_.push_back({&handle, std::move(source)});
+  pending_.push_back({&handle, std::move(source), kind, layer_});
 }
 
 std::vector<PendingWeight> WeightLoader::refittable() const {
@@ -104,10 +104,11 @@ std::vector<PendingWeight> WeightLoader::refittable() const {
   return weights;
 }
 
-std::size_t WeightLoader::pack_all(Ranks* ranks) {
+PackedBytes WeightLoader::pack_all(Ranks* ranks) {
   tensors_.check_unused();
   std::size_t own = 0;
-  for (const auto& [handle, source] : pending_) own += backend_.packed_bytes(source);
+  for (const PendingWeight& weight : pending_)
+    own += weight.source.placement != Placement::kHost ? backend_.packed_bytes(weight.source) : 0;
   // Ranks with unequal shards must reach the same verdict.
   const std::size_t bytes = ranks != nullptr ? ranks->max_over_ranks(own) : own;
   if (const std::size_t free = ranks != nullptr ? ranks->free_memory() : backend_.free_memory();
@@ -120,9 +121,11 @@ std::size_t WeightLoader::pack_all(Ranks* ranks) {
   }
   // A source's readers may hold much memory, so each goes as soon as it is packed, unless refittable() has
   // copied it.
-  std::size_t packed = 0;
-  for (auto& [handle, source] : pending_)
-    packed += (*handle = backend_.pack(std::exchange(source, {})))->bytes;
+  PackedBytes packed;
+  for (PendingWeight& pending : pending_) {
+    const Weight& weight = *(*pending.handle = backend_.pack(std::exchange(pending.source, {})));
+    packed.add(weight.bytes, weight.placement == Placement::kHost);
+  }
   return packed;
 }
 

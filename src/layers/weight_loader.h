@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,9 +15,14 @@ namespace forerun {
 // A matrix that a back end has packed. A drafter may share it with its target.
 using WeightPtr = std::shared_ptr<const Weight>;
 
+// The kinds of weights that may be placed in host memory.
+enum class WeightKind { kFixed, kDense, kExperts };
+
 struct PendingWeight {
   WeightPtr* handle;
   WeightSource source;
+  WeightKind kind;
+  int layer;  // -1 outside a decoder's layers
 };
 
 // For each weight, [group][input]: how much an error at that input counts. It is llama.cpp's importance
@@ -29,6 +35,15 @@ struct WeightOptions {
   Notify notify = [](const std::string&) {};
   bool may_refit = false;      // keep the sources of int4 weights, for LayerStack::refit()
   bool has_many_rows = false;  // as in WeightSource
+  std::function<void(std::span<PendingWeight>)> place;  // may set their placements before they are packed
+};
+
+struct PackedBytes {
+  std::size_t device = 0;
+  std::size_t host = 0;  // of the weights with Placement::kHost
+
+  std::size_t all() const { return device + host; }
+  void add(std::size_t bytes, bool is_on_host) { (is_on_host ? host : device) += bytes; }
 };
 
 // Moves one model's tensors into a back end. It reads small tensors at once and keeps the matrices for
@@ -66,11 +81,13 @@ class WeightLoader {
   WeightSource as_table(MatrixSource matrix, std::optional<Precision> precision = {});
   static WeightSource as_bf16(MatrixSource matrix);
 
-  void pack_later(WeightPtr& handle, WeightSource source);
+  void enter_layer(int layer) { layer_ = layer; }  // as in PendingWeight
+  void pack_later(WeightPtr& handle, WeightSource source, WeightKind kind = WeightKind::kFixed);
+  std::span<PendingWeight> pending() { return pending_; }
   // The pending weights that will be quantised to int4 here, if the options allow a refit.
   std::vector<PendingWeight> refittable() const;
-  // Returns the matrices' bytes. Unless `ranks` is null, all ranks must call it together.
-  std::size_t pack_all(Ranks* ranks);
+  // Unless `ranks` is null, all ranks must call it together.
+  PackedBytes pack_all(Ranks* ranks);
 
  private:
   WeightSource as_precision(MatrixSource matrix, Precision precision);
@@ -80,6 +97,7 @@ class WeightLoader {
   Arena& vectors_;
   WeightOptions options_;
   std::vector<PendingWeight> pending_;
+  int layer_ = -1;
   bool has_kept_format_ = false;
 };
 

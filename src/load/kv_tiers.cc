@@ -9,6 +9,7 @@
 #include "base/own_folder.h"
 #include "io/gguf/file.h"
 #include "io/gguf/names.h"
+#include "load/placement.h"
 #include "runtime/model_runner.h"
 
 namespace forerun {
@@ -16,7 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr double kGib = 1 << 30;
 constexpr double kMaxSlots = 1 << 22;  // bounds the scheduler's tables
 
 ByKind<std::size_t> entry_bytes(const Model& model, const DraftModel* neural, const Limits& limits) {
@@ -105,7 +105,11 @@ std::unique_ptr<KvFolder> open_kv_folder(const LoadedModel& loaded, const Engine
                   options.image_max_tokens.value_or(0), options.draft_quant, options.draft_window.value_or(0),
                   options.mtp_zero_first, loaded.neural() != nullptr ? loaded.neural()->describe() : "",
                   drafter ? identify_path(drafter->path) : "");
-  return std::make_unique<KvFolder>(options.kv_dir, files + settings,
+  const std::string placement =
+      loaded.model().host_layers().empty()
+          ? ""
+          : describe_placement(loaded.model()) + loaded.model().backend().host_weights()->arithmetic();
+  return std::make_unique<KvFolder>(options.kv_dir, files + settings + placement,
                                     static_cast<std::uint64_t>(options.kv_dir_gib * kGib));
 }
 

@@ -11,6 +11,7 @@
 #include "io/model_files.h"
 #include "load/formats.h"
 #include "load/importance.h"
+#include "load/placement.h"
 #include "load/sizing.h"
 #include "models/registry.h"
 
@@ -30,8 +31,14 @@ bool self_may_pay(const Model& target) {
 }
 
 bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel& neural) {
-  return !options.kv_cache_tokens && choose_limits(target, &neural, options, [](auto&) {}).max_length <
-                                         options.max_model_len.value_or(target.info().max_length);
+  if (options.kv_cache_tokens) return false;
+  const auto context = [&](const DraftModel* with) {
+    return choose_limits(target, with, options, [](auto&) {}).max_length;
+  };
+  // Beside weights in host memory the context is cut anyway, and drafts gain the most.
+  return context(&neural) < (target.host_layers().empty()
+                                 ? options.max_model_len.value_or(target.info().max_length)
+                                 : context(nullptr) / 2);
 }
 
 }  // namespace
@@ -65,8 +72,19 @@ std::string LoadedModel::fingerprint() const {
 
 void LoadedModel::load_target() {
   model_.reset();
-  model_ = std::make_unique<Model>(*device_.backend, folder_.spec, *tensors_, notify_,
-                                   target_options(options_, *device_.backend, device_.ranks.get()));
+  ModelOptions own = target_options(options_, *device_.backend, device_.ranks.get());
+  own.place = [this](const Model& model, std::span<PendingWeight> weights) {
+    EngineOptions options = options_;
+    if (model.options().original != nullptr) {
+      options.cpu_experts = options.cpu_layers = std::nullopt;  // a copy that drafts goes where it fits
+    } else if (host_layers_) {
+      options.cpu_experts = host_layers_->experts;
+      options.cpu_layers = host_layers_->whole;
+    }
+    return place_weights(model, weights, options);
+  };
+  model_ = std::make_unique<Model>(*device_.backend, folder_.spec, *tensors_, notify_, own);
+  if (!host_layers_.emplace(model_->host_layers()).empty()) notify_(describe_placement(*model_));
   is_target_stale_ = false;
 }
 

@@ -56,6 +56,7 @@ class LoadedModel {
   ModelFolder folder_;
   std::unique_ptr<Tensors> tensors_;
   std::unique_ptr<Model> model_;
+  std::optional<HostLayers> host_layers_;  // of the first load, which a reload keeps
   bool is_target_stale_ = false;
   std::optional<DrafterFolder> drafter_folder_;
   bool drafts_itself_ = false;

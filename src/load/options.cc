@@ -50,6 +50,10 @@ void check_options(const EngineOptions& options) {
     fail("--kv-dir needs the prefix cache and some host memory; leave it out, or turn those on");
   if (!options.kv_dir.empty() && wants_ranks(options.parallel))
     fail("--kv-dir works on one rank only; leave it or the parallel options out");
+  check_range("--cpu-experts", options.cpu_experts, 0, 1 << 20);
+  check_range("--cpu-layers", options.cpu_layers, 0, 1 << 20);
+  if (const double gib = options.expert_cache_gib.value_or(0); !(gib >= 0 && gib <= 1e6))
+    fail("--expert-cache-gib is {}, but must be from 0 to a million", gib);
   check_range("--tp", options.parallel.tensor, 1, 1024);
   check_range("--dp", options.parallel.data, 1, 1024);
   check_range("--cp", options.parallel.context, 1, 1024);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "layers/moe.h"
 #include "load/options.h"
 #include "runtime/model_runner.h"
 
@@ -13,23 +14,42 @@ constexpr double kMemoryShare = 0.9;    // of the free memory; the rest is for C
 constexpr double kHostIdleBytes = 2e9;  // on a CPU, the most that unused prefix-cache entries may take
 constexpr int kFunctionDrafts = 7;      // for a draft function, which gives no probabilities to size trees by
 
+// With weights in host memory, each row costs the CPU time, so batches are small. Each prefill chunk streams
+// the weights once, so chunks are large.
+constexpr int kHostLayersBatch = 32;
+constexpr int kHostLayersChunk = 6 * kLargeChunkStep;
+constexpr int kHostLayersContext =
+    32768;                           // the KV cache takes this much before weights or the expert cache do
+constexpr int kLeastContext = 4096;  // no weight leaves the GPU while this much fits
+
 // The rows of all draft trees in a round. The limit bounds the memory for logits and for recurrent layers'
 // inputs, but allows one draft for each request.
+int most_tree_rows(const Model& model, int batch, bool has_host_layers) {
+  return std::max(model.info().recurrent_layers > 0 || has_host_layers ? 256 : 1024, 2 * batch);
+}
 int most_tree_rows(const Model& model, int batch) {
-  return std::max(model.info().recurrent_layers > 0 ? 256 : 1024, 2 * batch);
+  return most_tree_rows(model, batch, !model.host_layers().empty());
 }
 
 CostHints cost_hints(const Model& model) {
+  constexpr int kCheapRowsOnCpu = 8;
   const ModelInfo& info = model.info();
   const BackendTraits& traits = model.backend().traits();
-  const double keys = info.lasting_token_bytes() / static_cast<double>(model.step_bytes());
-  return {traits.runs_ahead(),
-          traits.cheap_rows,
-          keys,
-          info.attention.empty() ? 0 : keys * info.attention[0].heads.group(),
-          info.experts,
-          info.top_k,
-          2.0 * static_cast<double>(info.expert_parameters) / info.step_bytes()};
+  const HostLayers& host = model.host_layers();
+  const double step = model.step_cost();
+  double expert = 0;
+  for (const Moe* moe : model.stack().moe_layers())
+    expert += static_cast<double>(moe->expert_bytes()) * (moe->is_on_host() ? kHostSlowdown : 1);
+  const double keys = info.lasting_token_bytes() / step;
+  return {
+      traits.runs_ahead(),
+      host.whole > 0 ? kCheapRowsOnCpu : traits.cheap_rows,
+      keys,
+      info.attention.empty() ? 0 : keys * info.attention[0].heads.group(),
+      info.experts,
+      info.top_k,
+      host.empty() ? 2.0 * static_cast<double>(info.expert_parameters) / info.step_bytes() : expert / step,
+      host.experts > 0 && host.whole == 0};
 }
 
 DraftBudget choose_budget(const Model& model, const DraftModel* neural, const EngineOptions& options,
@@ -127,6 +147,26 @@ ImageLimits image_limits(const Model& model, int max_length) {
           model.backend().traits().prefill_chunk};
 }
 
+Limits usual_limits(const Model& model, const EngineOptions& options, bool has_host_layers) {
+  const BackendTraits& traits = model.backend().traits();
+  Limits limits{
+      .max_batch = options.max_batch.value_or(has_host_layers ? kHostLayersBatch : traits.max_batch),
+      .max_length = options.max_model_len.value_or(model.info().max_length),
+      .prefill_chunk =
+          options.prefill_chunk.value_or(has_host_layers ? kHostLayersChunk : traits.prefill_chunk)};
+  limits.images = image_limits(model, limits.max_length);
+  return limits;
+}
+
+// Divides the `fitting` blocks' memory between the KV cache and the GPU's cache of experts.
+int blocks_beside_expert_cache(const Limits& limits, const EngineOptions& options, double fitting,
+                               double block_bytes) {
+  if (options.expert_cache_gib)
+    return static_cast<int>(fitting - *options.expert_cache_gib * kGib / block_bytes);
+  return std::min(limits.blocks_per_sequence(),
+                  static_cast<int>(std::max(fitting / 2, 1.0 * kHostLayersContext / kBlockTokens)));
+}
+
 }  // namespace
 
 double round_bytes(const Model& model, const DraftModel* neural, Limits limits, int blocks) {
@@ -136,6 +176,29 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
   return static_cast<double>(
       arena.bytes() +
       (neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->bytes() : 0));
+}
+
+double room_for_weights(const Model& model, const EngineOptions& options, bool has_host_layers) {
+  const auto tower = static_cast<double>(model.tower() != nullptr ? model.tower()->bytes() : 0);
+  auto free = static_cast<double>(model.free_memory());
+  if (options.memory_share) {
+    const Model* original = model.options().original;
+    free = std::min(free, *options.memory_share * static_cast<double>(model.total_memory()) - tower -
+                              static_cast<double>(original != nullptr ? original->bytes() : 0));
+  }
+  Limits limits = usual_limits(model, options, has_host_layers);
+  if (!options.max_batch) limits.max_batch = choose_batch(model, limits, free / 4);
+  if (options.prefix_cache && has_host_layers) limits.snapshots = choose_snapshots(model, limits, free / 4);
+  limits.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch, has_host_layers), kMaxNodes};
+  const auto bytes = [&](int tokens) {
+    return round_bytes(model, nullptr, limits, ceil_div(tokens, kBlockTokens) + 1) /
+           (options.memory_share ? 1 : kMemoryShare);
+  };
+  if (options.kv_cache_tokens || options.max_model_len)
+    return free - bytes(options.kv_cache_tokens.value_or(limits.max_length));
+  const double least = bytes(std::min(limits.max_length, kLeastContext));
+  if (!has_host_layers) return free - least;
+  return free - std::min(bytes(std::min(limits.max_length, kHostLayersContext)), least + free / 4);
 }
 
 int largest_chunk(const Model& model) {
@@ -162,6 +225,11 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
         fmt::format("    of those, {} for the recurrent state of each request and of each of {} snapshots\n",
                     format_bytes(state), limits.snapshots);
   }
+  if (const auto host = static_cast<double>(model.stack().bytes().host); host > 0) {
+    text += fmt::format("    beside those, {} of weights in host memory, of which the GPU caches {}\n",
+                        format_bytes(host),
+                        format_bytes(std::min(static_cast<double>(limits.expert_cache_bytes), host)));
+  }
   if (neural == nullptr) return text;
   return text + fmt::format("  drafter: weights {}, KV {}, activations {}\n",
                             format_bytes(static_cast<double>(neural->bytes())),
@@ -173,12 +241,10 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
                      const Notify& notify) {
   const BackendTraits& traits = model.backend().traits();
   const int model_length = model.info().max_length;
-  Limits limits{.max_batch = options.max_batch.value_or(traits.max_batch),
-                .max_length = options.max_model_len.value_or(model_length),
-                .prefill_chunk = options.prefill_chunk.value_or(traits.prefill_chunk)};
-  if (!options.prefill_chunk) limits.chunk_hints = cost_hints(model);
+  const HostLayers& host = model.host_layers();
   check_max_model_len(options, model_length);
-  limits.images = image_limits(model, limits.max_length);
+  Limits limits = usual_limits(model, options, !host.empty());
+  if (!options.prefill_chunk) limits.chunk_hints = cost_hints(model);
 
   const double free = memory_budget(model, neural, options, notify);
   if (!options.max_batch) limits.max_batch = min_over_ranks(model, choose_batch(model, limits, free));
@@ -190,6 +256,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   if (!options.prefill_chunk)
     limits.prefill_chunk = widest.prefill_chunk =
         choose_chunk(model, neural, widest, options.kv_cache_tokens.value_or(limits.max_length), free);
+  if (host.streams) limits.usual_chunk = limits.prefill_chunk;
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
   // Blocks beyond the first `whole` are cheaper: they hold no KV of the sliding-window layers.
@@ -213,6 +280,15 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
   limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));
+  if (host.streams && host.experts > 0) {
+    if (!options.kv_cache_tokens)
+      limits.blocks =
+          std::clamp(min_over_ranks(model, blocks_beside_expert_cache(limits, options, fitting, later_bytes)),
+                     std::min(needed, limits.blocks), limits.blocks);
+    limits.expert_cache_bytes =
+        static_cast<std::size_t>(std::clamp(free - round_bytes(model, neural, widest, limits.blocks), 0.0,
+                                            options.expert_cache_gib.value_or(INFINITY) * kGib));
+  }
 
   if (const int capacity = limits.blocks * kBlockTokens; capacity < limits.max_length) {
     if (options.max_model_len)

@@ -17,6 +17,9 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
 // The most rows of a prefill chunk, if memory allows.
 int largest_chunk(const Model& model);
 
+// The device's bytes that the model's weights may take beside its rounds. It needs no packed weight.
+double room_for_weights(const Model& model, const EngineOptions& options, bool has_host_layers);
+
 // The memory report that the command prints, in whole lines.
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);
 

@@ -7,7 +7,7 @@ namespace forerun {
 DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerMaker> layers) {
   return {config, [layers = std::move(layers)](const Builder& b) {
             DecoderLayers built;
-            for (int i = 0; i < std::ssize(layers); ++i) built.push_back(layers[i](b / "model.layers" / i));
+            for (int i = 0; i < std::ssize(layers); ++i) built.push_back(layers[i](b.layer(i)));
             return built;
           }};
 }

@@ -248,7 +248,7 @@ DecoderLayers make_gemma4_layers(const Builder& b, const Gemma4Config& config) {
   DecoderLayers layers;
   std::vector<KvLocation> slots;
   for (int i = 0; i < config.num_layers; ++i) {
-    const Builder own = b / "model.layers" / i;
+    const Builder own = b.layer(i);
     Gemma4LayerConfig c = config.layers[i];
     if (c.kv_from >= 0) c.attention.shared_kv = slots[c.kv_from];
     auto layer = std::make_unique<Gemma4Layer>(own, c);

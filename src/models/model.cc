@@ -80,7 +80,13 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
     tower_ = for_tower([&] { return std::make_unique<VisionTower>(backend, *spec_.tower, tensors, tell); });
   const std::unique_ptr<Tensors> view = spec_.view_tensors ? spec_.view_tensors(tensors) : nullptr;
   stack_.load(backend, view ? *view : tensors,
-              {options.precision, info_.widens_bytes, tell, options.measure_importances != nullptr});
+              {.precision = options.precision,
+               .widens_bytes = info_.widens_bytes,
+               .notify = tell,
+               .may_refit = options.measure_importances != nullptr,
+               .place = [&](std::span<PendingWeight> weights) {
+                 if (options.place) host_layers_ = options.place(*this, weights);
+               }});
   if (!head_) head_ = embedding_;
   if (options.measure_importances != nullptr && stack_.can_refit())
     stack_.refit(options.measure_importances(*this));

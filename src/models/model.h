@@ -37,6 +37,17 @@ struct AuxHiddenStates {
   bool keeps_streams = false;
 };
 
+constexpr double kHostSlowdown = 20;  // a typical GPU's memory bandwidth over its host's
+
+// The weights that a GPU leaves in host memory.
+struct HostLayers {
+  int experts = 0;       // the routed experts of the first this many layers
+  int whole = 0;         // the other matmuls too, of the first this many
+  bool streams = false;  // the GPU can multiply them, for long prompts or from its cache
+
+  bool empty() const { return experts == 0 && whole == 0; }
+};
+
 // How a loaded model differs from its files.
 struct ModelOptions {
   Precision precision = Precision::kBf16;
@@ -50,6 +61,8 @@ struct ModelOptions {
   const Model* original = nullptr;  // set in a quantised copy that drafts for this model
   // If set, it measures the importance of the inputs after loading, and int4 weights are refitted to that.
   Importances (*measure_importances)(const Model&) = nullptr;
+  // If set, it places the weights before they are packed. Of the model, it may use only the sizes.
+  std::function<HostLayers(const Model&, std::span<PendingWeight>)> place;
 };
 
 // A decoder of any family, loaded into one back end: the embedding, the layers, the final norm and the head.
@@ -75,8 +88,17 @@ class Model {
     return ranks() != nullptr ? ranks()->total_memory() : backend().total_memory();
   }
 
-  std::size_t bytes() const { return stack_.bytes() + (tower_ ? tower_->bytes() : 0); }
-  std::size_t step_bytes() const { return stack_.active_bytes() + head_->bytes; }  // read by a decode step
+  int host_sharers() const { return ranks() != nullptr ? ranks()->host_sharers() : 1; }
+  const HostLayers& host_layers() const { return host_layers_; }
+  std::size_t bytes() const { return stack_.bytes().device + (tower_ ? tower_->bytes() : 0); }
+  std::size_t step_bytes() const {
+    return stack_.active_bytes().all() + head_->bytes;
+  }  // read by a decode step
+  // A decode step's time, as the bytes that the device would read in it.
+  double step_cost() const {
+    return static_cast<double>(step_bytes()) +
+           (kHostSlowdown - 1) * static_cast<double>(stack_.active_bytes().host);
+  }
   bool has_w4a8_experts() const;
 
   // Drafters may borrow these.
@@ -119,6 +141,7 @@ class Model {
   WeightPtr embedding_;
   WeightPtr head_;
   std::unique_ptr<const VisionTower> tower_;
+  HostLayers host_layers_;
 };
 
 }  // namespace forerun

@@ -36,7 +36,7 @@ struct IqGrid {
 };
 constexpr int kLeastGridWidth = 4;
 // The bit at which value `i` begins in its row of an IqGrid. It repeats every 8 values.
-constexpr int shift_in_grid_row(int i) { return i % 4 * 8 + (i & 4); }
+HOST_DEVICE constexpr int shift_in_grid_row(int i) { return i % 4 * 8 + (i & 4); }
 
 struct CodeFormat {
   int bits = 0;   // 2 to 6, or 8

@@ -39,6 +39,13 @@ constexpr int scales_in_row(Precision precision, int inputs) {
 // Like a RowReader, for kW8A8 and kFp8: fills the rows' bytes and their scales.
 using ByteReader = std::function<void(int first, int count, std::uint8_t* rows, float* scales)>;
 
+// Where a GPU keeps a weight, and with whose arithmetic it multiplies. Other back ends have one place.
+enum class Placement {
+  kDevice,
+  kHost,
+  kDeviceAsHost,  // on the GPU, but with the bits that kHost would give
+};
+
 // A linear layer to be packed by a back end: [outputs][inputs], as checkpoints store it.
 struct WeightSource {
   int outputs = 0;
@@ -57,6 +64,7 @@ struct WeightSource {
   Gate gate;
   std::vector<LoraTerm> lora;
   bool has_many_rows = false;  // it never decodes, as in a vision tower, so a GPU need not split its inputs
+  Placement placement = Placement::kDevice;
 
   int cols() const { return gated ? outputs / 2 : outputs; }
   int bits() const { return codes.read ? codes.format.bits : bits_in(precision); }
@@ -94,6 +102,7 @@ class Weight {
         bits(source.bits()),
         groups(source.groups),
         has_many_rows(source.has_many_rows),
+        placement(source.placement),
         bytes(source.bytes()) {}
   virtual ~Weight() = default;
 
@@ -105,6 +114,7 @@ class Weight {
   const int bits;
   const int groups;
   const bool has_many_rows;
+  const Placement placement;
   std::size_t bytes;  // less than the source's if the back end has compressed it
 };
 

@@ -41,6 +41,8 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   for (const auto& [key, target] : {std::pair{"draft_tokens", &options.draft_tokens},
                                     {"draft_window", &options.draft_window},
                                     {"threads", &options.threads},
+                                    {"cpu_experts", &options.cpu_experts},
+                                    {"cpu_layers", &options.cpu_layers},
                                     {"max_model_len", &options.max_model_len},
                                     {"max_num_seqs", &options.max_batch},
                                     {"prefill_chunk", &options.prefill_chunk},
@@ -57,6 +59,7 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   options.allowed_media_domains = fields.texts("allowed_media_domains");
   options.parallel.tensor = fields.count("tensor_parallel_size");
   options.parallel.data = fields.count("data_parallel_size");
+  options.expert_cache_gib = fields.number("expert_cache_gib");
   options.kv_host_gib = fields.number("kv_host_gib");
   options.kv_dir_gib = fields.number("kv_dir_gib").value_or(options.kv_dir_gib);
   options.memory_share = fields.number("gpu_memory_utilization");

@@ -132,6 +132,7 @@ void ModelRunner::start(const StepPlan& plan, const PruneTrees& prune) {
   FORERUN_CHECK(enqueued_ - collected_ < kMaxInFlight);
   if (enqueued_ == collected_) first_typical_ = std::max(first_typical_, enqueued_ + 1);
   since_start_ = {};
+  if (HostWeights* host = backend_.host_weights()) host->refresh_cache();
   HostBuffers& buffers = host_buffers_[enqueued_ % kMaxInFlight];
   buffers.is_timed = plan.has_prefill && buffers.timer != nullptr;
   if (buffers.is_timed) buffers.timer->start();

@@ -49,6 +49,7 @@ double tokens_for(const Load& load, const AcceptanceModel::Curve& curve, int dra
 
 Controller::Controller(const Limits& limits, const CostHints& hints)
     : runs_ahead_(hints.runs_ahead),
+      counts_rows_(!hints.runs_ahead || hints.skips_padding),
       max_rows_(limits.max_tree_rows()),
       drafter_(limits.drafts.drafter),
       costs_(hints, drafter_),
@@ -83,7 +84,7 @@ DraftWork Controller::work_for(int seqs, int depth, int width) const {
 // Rounds the draft rows up to fill the graph's padding, which costs nothing.
 int Controller::padded(const Load& load, int draft_rows) const {
   const int rows = load.seqs + draft_rows;
-  return std::max(std::min(runs_ahead_ ? bucket(rows) : rows, max_rows_) - load.seqs, 0);
+  return std::max(std::min(counts_rows_ ? rows : bucket(rows), max_rows_) - load.seqs, 0);
 }
 
 std::vector<Controller::Option> Controller::options_for(const Load& load) const {
@@ -107,6 +108,7 @@ std::vector<Controller::Option> Controller::options_for(const Load& load) const 
 }
 
 Sizing Controller::plan(const Load& load) {
+  row_price_ = 0;
   // The first measured round has no drafts, and is the baseline for all others.
   if (load.drafting == 0 || (!costs_.is_measured() && load.other_rows == 0)) return {};
   // Requests in prefill also wait for this round, so the throughput counts them as if they were decoding.
@@ -153,6 +155,15 @@ Sizing Controller::plan(const Load& load) {
                 .depth = acceptance_.depths()[best.choice],
                 .width = width_for(load, best.draft_rows),
                 .expand_chance = runs_ahead_ ? 0 : expand_chance(load, best.draft_rows)};
+  if (runs_ahead_ && counts_rows_ && !explores && !gains_too_little) {
+    // The trees are not known yet, so the budget allows for good ones, and the price decides.
+    constexpr int kSpareRows = 7;
+    const int more = padded(load, best.draft_rows + load.drafting);
+    row_price_ = rate_ * (1 - row_discount_) *
+                 (verify_seconds(load, more) - verify_seconds(load, best.draft_rows)) /
+                 std::max(more - best.draft_rows, 1);
+    sizing.draft_rows = padded(load, best.draft_rows + kSpareRows * load.drafting);
+  }
   if (sizing.depth > 0) {
     // A request's gain is proportional to its trust, and must cover the drafter's extra work for it.
     const auto price = [&](int seqs) {
@@ -205,9 +216,11 @@ bool Controller::explore(const Load& load, Option& option) {
     option = {};
     return true;
   }
-  if (!runs_ahead_) {
+  if (counts_rows_) {
     // Smaller rounds need no exploring: they occur whenever a tree's nodes are unlikely.
     if (step == 0) row_discount_ = kTrialDiscount;
+    if (runs_ahead_ && step == 2 && option.choice > 0)
+      option.choice = std::min(option.choice + 1, drafter_.max_depth);
     return false;
   }
   if (step == 0) {
@@ -238,6 +251,7 @@ bool Controller::can_afford_probe(const Load& load, const Option& option, double
 
 void Controller::fill_control(StepPlan& plan) const {
   plan.control = control();
+  plan.control.least_score = static_cast<float>(row_price_);
   if (runs_ahead_) return;
   int most = 0;
   for (const SequencePlan& seq : plan.seqs) most += seq.max_nodes - 1;
@@ -288,6 +302,11 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
 
   if (plan.has_prefill || !time.is_typical || time.rows == 0) return;
   RoundWork work{plan.load.context, static_cast<double>(plan.load.seqs), static_cast<double>(time.rows)};
+  if (runs_ahead_ && counts_rows_) {
+    work.rows = 0;
+    for (const Outcome& outcome : outcomes) work.rows += outcome.count > 0 ? 1 + outcome.drafts.verified : 0;
+    if (work.rows == 0) return;
+  }
   if (runs_ahead_) work.draft = work_for(plan.trees.neural_seqs, plan.trees.depth, plan.trees.width);
   if (runs_ahead_ && plan.lag > 0) return;
   costs_.learn(work, time.seconds - time.draft_seconds);

@@ -62,6 +62,8 @@ class Controller {
   bool can_afford_probe(const Load& load, const Option& option, double loss);
 
   bool runs_ahead_;
+  // A round costs by the rows in use, not by its bucket. A GPU then drops the nodes that are not worth a row.
+  bool counts_rows_;
   int max_rows_;
   DraftProfile drafter_;
   CostModel costs_;
@@ -70,6 +72,7 @@ class Controller {
 
   double rate_ = 0;           // the best predicted throughput, in tokens per unit of CostModel's time
   double row_discount_ = 0;   // lowers this round's row prices, to explore larger trees
+  double row_price_ = 0;      // of one more row in this round, in tokens
   double probe_credit_ = 0;   // time saved up for the next probe, in plain decode steps
   double probe_promise_ = 0;  // the last probe's expected gain; charged if it gains nothing
   std::int64_t rounds_ = 0;

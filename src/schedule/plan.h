@@ -36,6 +36,7 @@ struct CostHints {
   int experts = 0;
   int top_k = 0;
   double expert = 0;
+  bool skips_padding = false;  // most of a round goes to the experts, of which a padding row chooses none
 };
 
 // How many rows the trees of a round may have, their roots included.
@@ -69,6 +70,7 @@ struct Limits {
   int usual_chunk = prefill_chunk;       // with hints, the sizer goes above this only while rounds stay short
   ImageLimits images;
   TierLimits tiers;
+  std::size_t expert_cache_bytes = 0;  // of the GPU, for experts that are in host memory
 
   // A chunk may run over, to the end of a tile.
   int max_prefill_rows() const { return prefill_chunk + (images.is_bidirectional ? images.tile_rows : 0); }

@@ -32,6 +32,7 @@ struct DraftControl {
   int draft_rows;  // the row budget of all dynamic trees, without their roots
   // Drafts in a bin are accepted 1 + bias times as often as their drafters claim.
   float bias[DraftConfidence::kLookupBins][DraftConfidence::kNeuralBins];
+  float least_score;  // a node with a lower score gets no row, even within the budget
 
   // The calibrated probability that a draft is accepted.
   HOST_DEVICE float chance(float claimed, DraftConfidence confidence, float trust = 1) const {

@@ -31,6 +31,7 @@ class ObservedBackend final : public Backend {
     return inner_->allocate_download_target(bytes);
   }
   std::unique_ptr<Weight> pack(const WeightSource& source) override { return inner_->pack(source); }
+  HostWeights* host_weights() override { return inner_->host_weights(); }
   void upload(void* to, const void* from, std::size_t bytes) override { inner_->upload(to, from, bytes); }
   void download(void* to, const void* from, std::size_t bytes) override { inner_->download(to, from, bytes); }
   std::unique_ptr<Fence> make_fence() override { return inner_->make_fence(); }

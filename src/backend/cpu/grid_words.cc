@@ -3,22 +3,12 @@
 #include <array>
 #include <cmath>
 
+#include "backend/cpu/code_block.h"
+
 namespace forerun::cpu {
 namespace {
 
 using GridBlock = std::array<Pair, 28>;  // the size of the largest, IQ3_S
-
-// Calls visit(word, shift, mask, below) for each bit field of a block's index i: the field lies at `shift` in
-// that word, under `mask`, and at bit `below` in the index.
-void for_each_index_field(const CodeWords& layout, int i, auto visit) {
-  const int count = kSuperBlock / layout.grid.width;
-  const int bits = 8 + layout.grid.high_bits;
-  for (int width = 8, below = 0; width > 0; below += bits & width, width /= 2) {
-    if ((bits & width) == 0) continue;
-    const int at = i / 2 * width;
-    visit(layout.scale_words + below * count / 32 + at / 16, i % 2 * 16 + at % 16, (1U << width) - 1, below);
-  }
-}
 
 int sign_word(const CodeWords& layout, int input) { return layout.grid.first_sign_word + input / 32; }
 int shift_of_sign(int input) { return shift_in_grid_row(input) + input % 32 / 8; }
@@ -47,20 +37,6 @@ GridBlock grid_block_of(const CodeWords& layout, CodeRows row) {
   return block;
 }
 
-float grid_value(const CodeWords& layout, const GridBlock& block, int input) {
-  Pair index = 0;
-  for_each_index_field(layout, input / layout.grid.width, [&](int word, int shift, Pair mask, int below) {
-    index |= (block[word] >> shift & mask) << below;
-  });
-  Pair place = layout.grid.rows[index] >> shift_in_grid_row(input % layout.grid.width) & 15;
-  if (layout.grid.has_signs) place |= (block[sign_word(layout, input)] >> shift_of_sign(input) & 1) << 3;
-  const int span = input / layout.span;
-  const Pair factor = block[1 + span / 8] >> span % 8 * 4 & 15;
-  const auto step = [&](Pair own) { return float_from_bits(block[0]) * static_cast<float>(2 * own + 1); };
-  if (layout.zero >= 0) return step(factor) * static_cast<float>(layout.table[place] - layout.zero);
-  return step(factor & 7) * (static_cast<float>(place) - (factor < 8 ? 0.875F : 1.125F));
-}
-
 }  // namespace
 
 CodeWords grid_words_for(const CodeFormat& format) {
@@ -81,14 +57,6 @@ void write_grid_words(const CodeWords& layout, CodeRows row, int inputs, Pair* w
   for (int first = 0; first < inputs; first += kSuperBlock) {
     const GridBlock block = grid_block_of(layout, row.from(first));
     for (int word = 0; word < layout.block_words; ++word, words += lanes) *words = block[word];
-  }
-}
-
-void read_grid_words(const CodeWords& layout, const Pair* words, int lanes, int inputs, float* values) {
-  for (int first = 0; first < inputs; first += kSuperBlock) {
-    GridBlock block{};
-    for (int word = 0; word < layout.block_words; ++word, words += lanes) block[word] = *words;
-    for (int i = 0; i < kSuperBlock; ++i) values[first + i] = grid_value(layout, block, i);
   }
 }
 

@@ -241,6 +241,8 @@ struct Kernels {
   bool bf16_activations;
   bool bf16_queries;
   bool has_twelve_bits;
+  bool has_fma;
+  bool bounds_pairs;  // no two neighbours among quantised activations add up to more than 128
   int lanes;
   int panel_cols;
   int pair_unit;

@@ -7,7 +7,7 @@
 
 namespace forerun::cpu {
 
-void MatmulRunner::multiply(const MatmulOp& op) {
+void MatmulRunner::multiply(const MatmulOp& op, std::span<const bool> skipped) {
   const auto& [in, weight, out, write, groups] = op;
   const auto& panels = static_cast<const Panels&>(weight);
   const bool is_quantised = panels.precision != Precision::kBf16 && panels.precision != Precision::kFp8;
@@ -15,6 +15,7 @@ void MatmulRunner::multiply(const MatmulOp& op) {
   first_rows_.clear();
   groups_.clear();
   for (int group = 0; group < panels.groups; ++group) {
+    if (!skipped.empty() && skipped[group]) continue;
     const int end = groups.start(group + 1, panels.groups, in.rows);
     for (int row = groups.start(group, panels.groups, in.rows); row < end; row += tasks_.back().rows) {
       MatmulTask& task = tasks_.emplace_back(panels.task(group, in, out, write));
@@ -67,6 +68,7 @@ void MatmulRunner::round_inputs(const Panels& panels, Matrix in) {
   pool_.split(first_rows_.back() + tasks_.back().rows, [&](int begin, int end) {
     for (int row = begin; row < end; ++row) {
       const auto task = std::ranges::upper_bound(first_rows_, row) - first_rows_.begin() - 1;
+      if (task < 0 || row >= first_rows_[task] + tasks_[task].rows) continue;  // in a skipped group
       const auto round = [&](const CodeWords& layout, std::size_t start) {
         kernels_.round_to_bytes(element(in, row, 0), panels.input_groups(), panels.precision, layout,
                                 &rounded_[start + width * first_rows_[task] + row - first_rows_[task]],

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backend/cpu/panels.h"
@@ -12,7 +13,8 @@ class MatmulRunner {
  public:
   MatmulRunner(const Kernels& kernels, ThreadPool& pool) : kernels_(kernels), pool_(pool) {}
 
-  void multiply(const MatmulOp& op);
+  // `skipped` may name groups whose rows are left as they are.
+  void multiply(const MatmulOp& op, std::span<const bool> skipped = {});
 
  private:
   void round_inputs(const Panels& panels, Matrix in);

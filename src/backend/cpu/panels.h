@@ -36,6 +36,11 @@ class Panels : public Weight {
   int panels() const { return groups * units() * (gated ? 2 : 1); }
   Outputs outputs_of(int panel) const;
 
+  // A group has this many consecutive words in each plane.
+  int planes() const { return panel_cols_ / lanes_; }
+  std::int64_t group_pairs() const { return plane_pairs_ / groups; }
+  Pair* words_of(int group, int plane) const { return column(panels() / groups * group, plane * lanes_); }
+
   // Unpacks one output's weights, which is how a tied LM head also serves as the embedding.
   void read_row(int output, float* out) const;
 

@@ -7,6 +7,7 @@
 
 #include "backend/arena.h"
 #include "backend/cuda/attention.cuh"
+#include "backend/cuda/host/host_matmuls.cuh"
 #include "backend/cuda/kernels.cuh"
 #include "backend/cuda/packer.cuh"
 #include "base/option_error.h"
@@ -94,7 +95,7 @@ class Uploader {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int threads, int device, TwelveBits twelve_bits)
-      : stream_(device), packer_(threads, device, twelve_bits) {}
+      : stream_(device), packer_(threads, device, twelve_bits), host_(stream_, threads) {}
   ~CudaBackend() override { stream_.finish(); }
 
   const BackendTraits& traits() const override { return traits_; }
@@ -119,8 +120,12 @@ class CudaBackend final : public Backend {
   }
   Memory allocate_download_target(std::size_t bytes) override { return allocate_pinned(bytes); }
 
-  std::size_t packed_bytes(const WeightSource& source) const override { return packer_.packed_bytes(source); }
+  std::size_t packed_bytes(const WeightSource& source) const override {
+    return source.placement == Placement::kDevice ? packer_.packed_bytes(source) : host_.packed_bytes(source);
+  }
+  HostWeights* host_weights() override { return &host_; }
   std::unique_ptr<Weight> pack(const WeightSource& source) override {
+    if (source.placement != Placement::kDevice) return host_.pack(source);
     if (keeps_bytes(source.precision) && scratch_.quantized.bytes == nullptr)
       scratch_.quantized = {arena_.span<std::uint8_t>(ByteInputs::kBytes).data,
                             arena_.span<float>(ByteInputs::kRows).data};
@@ -154,7 +159,9 @@ class CudaBackend final : public Backend {
     stream_.enter(Part::kBetween);
     check(cudaStreamBeginCapture(stream_.handle(), cudaStreamCaptureModeRelaxed), "to begin a graph");
     is_capturing_ = true;
+    host_.begin_capture();
     enqueue_ops();
+    const int host_jobs = host_.end_capture();
     is_capturing_ = false;
     stream_.enter(Part::kBetween);
     cudaGraph_t graph = nullptr;
@@ -163,8 +170,9 @@ class CudaBackend final : public Backend {
     const cudaError_t status = cudaGraphInstantiate(&runnable, graph);
     cudaGraphDestroy(graph);
     check(status, "to build a graph");
-    return [this, owned = std::shared_ptr<CUgraphExec_st>(runnable, cudaGraphExecDestroy)] {
+    return [this, host_jobs, owned = std::shared_ptr<CUgraphExec_st>(runnable, cudaGraphExecDestroy)] {
       stream_.enter(Part::kBetween);
+      host_.expect_jobs(host_jobs);
       check(cudaGraphLaunch(owned.get(), stream_.handle()), "to launch a graph");
     };
   }
@@ -200,7 +208,7 @@ class CudaBackend final : public Backend {
     std::visit(
         [&]<class T>(const T& own) {
           if constexpr (requires { run(stream_, own, scratch_); }) {
-            run(stream_, own, scratch_);
+            multiply(own);
           } else if constexpr (PortableOp<T> && !HasOwnKernel<T>) {
             launch_portable(stream_, op);
           } else {
@@ -215,6 +223,19 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  static bool has_host_arithmetic(const MatmulOp& op) { return op.weight.placement != Placement::kDevice; }
+
+  void multiply(const MatmulOp& op) {
+    has_host_arithmetic(op) ? host_.multiply(op) : run(stream_, op, scratch_);
+  }
+  // A norm or the routing, and then a matmul.
+  void multiply(const auto& op) {
+    const auto& [first, matmul] = op;
+    if (!has_host_arithmetic(matmul)) return run(stream_, op, scratch_);
+    run(stream_, first);
+    host_.multiply(matmul);
+  }
+
   struct MemoryInfo {
     std::size_t free;
     std::size_t total;
@@ -232,6 +253,7 @@ class CudaBackend final : public Backend {
   bool is_capturing_ = false;
   Uploader uploader_{stream_};
   Packer packer_;
+  HostMatmuls host_;
   Arena arena_{*this};
   MatmulScratch scratch_{};
   void* bf16_scratch_ = nullptr;  // the largest scratch for WeightTiles::bf16_scratch so far

@@ -75,14 +75,12 @@ class EventSpill final : public Spill {
   std::shared_future<SharedEvent> end_;
 };
 
-// Pinned memory, or pageable memory if the driver will pin no more. Copies then only take longer.
 Memory allocate_slab(const Stream& stream, std::size_t bytes) {
   const std::shared_ptr<void> pages = allocate_host(bytes, Pages::kHuge);
   madvise(pages.get(), bytes, MADV_POPULATE_WRITE);  // outside the driver, whose lock would hold up launches
   stream.make_current();
-  const bool is_pinned = cudaHostRegister(pages.get(), bytes, cudaHostRegisterDefault) == cudaSuccess;
-  return {pages.get(), [pages, is_pinned](void* data) {
-            if (is_pinned) cudaHostUnregister(data);
+  return {pages.get(), [pages, pinning = std::shared_ptr<void>(pin(pages.get(), bytes))](void*) mutable {
+            pinning.reset();
           }};
 }
 

@@ -1,6 +1,8 @@
 #include "backend/cuda/stream.cuh"
 
+#include <chrono>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "base/option_error.h"
@@ -32,6 +34,13 @@ Memory allocate_pinned(std::size_t bytes) {
   return {data, [](void* start) { cudaFreeHost(start); }};
 }
 
+Memory pin(void* data, std::size_t bytes) {
+  if (cudaHostRegister(data, bytes, cudaHostRegisterDefault) == cudaSuccess)
+    return {data, [](void* start) { cudaHostUnregister(start); }};
+  cudaGetLastError();
+  return {};
+}
+
 void Stream::make_current() const {
   thread_local bool has_context = false;  // the driver API needs a current context
   int current = 0;                        // PyTorch in the same process may have changed it
@@ -57,6 +66,8 @@ Stream::~Stream() { cudaStreamDestroy(own_); }
 
 void Stream::wait_for(cudaEvent_t event) {
   current_wait_ = ++waits_;
+  while (sleeps_in_waits_ && cudaEventQuery(event) == cudaErrorNotReady)
+    std::this_thread::sleep_for(std::chrono::microseconds(300));
   const cudaError_t status = cudaEventSynchronize(event);
   is_abandoned_.wait(true);
   current_wait_ = 0;

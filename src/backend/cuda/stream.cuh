@@ -25,6 +25,8 @@ void check(cudaError_t status, const char* doing);
 
 Memory allocate_device(std::size_t bytes);
 Memory allocate_pinned(std::size_t bytes);
+// Pins host memory while the result lives, unless the driver will pin no more. Copies then only take longer.
+Memory pin(void* data, std::size_t bytes);
 
 // Null for no values. The copy is on the default stream.
 template <class T>
@@ -69,6 +71,7 @@ class Stream {
   void borrow(cudaStream_t handle, bool is_settled);
   void finish() const { cudaStreamSynchronize(own_); }
   void wait_for(cudaEvent_t event);
+  void sleep_in_waits() { sleeps_in_waits_ = true; }  // and so leaves the waiting thread's core to others
   // For a watchdog: a number for the call of wait_for() that is under way, or 0.
   std::uint64_t current_wait() const { return current_wait_; }
   // The process is about to end, and the stream's results are invalid: wait_for() no longer returns.
@@ -118,6 +121,7 @@ class Stream {
   std::atomic<std::uint64_t> current_wait_ = 0;
   std::atomic<bool> is_abandoned_ = false;
   bool is_hopper_ = false;
+  bool sleeps_in_waits_ = false;
   Part part_ = Part::kBetween;
   void (*stamp_)(Change) = nullptr;
 };

@@ -202,7 +202,8 @@ void run(const TrimTreesOp& op) {
       nodes.emplace_back(-score_bucket(op.trees[seq].score[node]), seq);
   }
   std::ranges::sort(nodes);
-  for (std::size_t i = op.control[0].draft_rows; i < nodes.size(); ++i) {
+  for (int i = 0; i < std::ssize(nodes); ++i) {
+    if (i < op.control[0].draft_rows && -nodes[i].first >= score_bucket(op.control[0].least_score)) continue;
     --op.trees[nodes[i].second].size;
     ++op.trees[nodes[i].second].trimmed;
   }

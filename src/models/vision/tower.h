@@ -86,7 +86,7 @@ class VisionTower {
   const TowerConfig& config() const { return config_; }
   Backend& backend() const { return stack_.backend(); }
   const LayerStack& stack() const { return stack_; }
-  std::size_t bytes() const { return stack_.bytes(); }
+  std::size_t bytes() const { return stack_.bytes().device; }
 
   // `rgb` is the tile, line by line. Its i-th square goes to the row targets[i] of `features`.
   void encode(PictureSize size, std::span<const std::uint8_t> rgb, std::span<const int> targets,

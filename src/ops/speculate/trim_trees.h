@@ -50,7 +50,6 @@ HOST_DEVICE bool find_last_bucket(auto& team, int rows, ScoreHistogram& histogra
 
 // TrimTreesOp, run by a single team.
 HOST_DEVICE void trim_to_budget(auto& team, const TrimTreesOp& op, ScoreHistogram& histogram) {
-  const int rows = op.control[0].draft_rows;
   const ThreadRange own(team, op.seqs.size);
   const auto for_each_bucket = [&](int seq, auto visit) {
     const int size = op.seqs[seq].is_static ? 0 : op.trees[seq].size;
@@ -58,10 +57,19 @@ HOST_DEVICE void trim_to_budget(auto& team, const TrimTreesOp& op, ScoreHistogra
   };
   for (int bucket = team.rank(); bucket < kScoreBuckets; bucket += team.size()) histogram.nodes[bucket] = 0;
   team.sync();
-  for (int seq = own.first; seq < own.end; ++seq)
-    for_each_bucket(seq, [&](int bucket) { team.add(&histogram.nodes[bucket], 1U); });
+  const int least_bucket = score_bucket(op.control[0].least_score);
+  std::uint64_t worthy = 0;
+  for (int seq = own.first; seq < own.end; ++seq) {
+    for_each_bucket(seq, [&](int bucket) {
+      team.add(&histogram.nodes[bucket], 1U);
+      worthy += bucket >= least_bucket ? 1 : 0;
+    });
+  }
+  std::uint64_t all_worthy = 0;
+  team.sum_before(worthy, all_worthy);
   team.sync();
-  if (!find_last_bucket(team, rows, histogram)) return;
+  if (!find_last_bucket(team, lesser(op.control[0].draft_rows, static_cast<int>(all_worthy)), histogram))
+    return;
 
   const int too_low = histogram.too_low;
   std::uint64_t ties = 0;

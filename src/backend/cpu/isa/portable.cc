@@ -9,6 +9,7 @@ struct Portable : Vectors128 {
   static constexpr int kPanelVectors = 4;
   static constexpr int kTileRows = 2;
   static constexpr int kTileHeads = 1;
+  [[maybe_unused]] static constexpr bool kLacksFma = true;
 
   static Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 };

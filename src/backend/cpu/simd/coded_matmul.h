@@ -9,7 +9,7 @@ namespace forerun::cpu {
 
 // The matmul for kCodes weights. Each group's codes are unpacked to bytes in the L1 cache, so that all
 // formats share the loops that multiply. For a few rows, Q2_K skips that detour, and with a byte dot product
-// so do Q4_0, Q4_K and Q6_K.
+// so do Q4_0, Q4_K and Q6_K. cpu/coded_arithmetic.h repeats its arithmetic for a GPU.
 template <class Isa>
 class CodedMatmul : Simd<Isa> {
   using S = Simd<Isa>;

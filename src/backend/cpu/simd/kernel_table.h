@@ -17,6 +17,8 @@ constexpr Kernels kernels_for(const char* name, int cheap_rows) {
           .bf16_activations = Simd<Isa>::kHasDot,
           .bf16_queries = Simd<Isa>::kAttendsInBf16,
           .has_twelve_bits = Simd<Isa>::kHasTwelveBits,
+          .has_fma = !requires { Isa::kLacksFma; },
+          .bounds_pairs = !Simd<Isa>::kHasByteDot,
           .lanes = Isa::kLanes,
           .panel_cols = Matmul<Isa>::kCols,
           .pair_unit = Simd<Isa>::kHasTiles ? kTileWords : kPairUnit,

@@ -12,6 +12,7 @@
 //   kPanelVectors, kTileRows, kTileHeads   tile shapes that fill its registers
 //   fma(a, b, c)            a * b + c
 // and may have
+//   kLacksFma               if fma() rounds twice
 //   upper(words)            a faster way to get the upper bf16 of each word
 //   add_row(sums, w, x)     a faster sums[v] += w[v] * x for a panel's vectors
 //   dot(a, b, c)            c plus the dot products of bf16 pairs; matmuls then take bf16 activations

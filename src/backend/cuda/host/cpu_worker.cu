@@ -1,0 +1,212 @@
+#include "backend/cuda/host/cpu_worker.cuh"
+
+#include "backend/cpu/coded_arithmetic.h"
+
+namespace forerun::cuda {
+
+// Pinned memory that both sides read and write.
+struct Mailbox {
+  static constexpr int kValues = 4 << 20;
+
+  // The numbers of jobs so far. Each side writes its own last.
+  alignas(128) std::uint32_t posted;
+  alignas(128) std::uint32_t done;
+
+  alignas(128) const HostWeight* weight;
+  int rows;
+  int starts[CpuWorker::kMaxGroups + 1];
+  bool is_cached[CpuWorker::kMaxGroups];
+  alignas(128) float in[kValues];
+  alignas(128) float out[kValues];
+};
+
+namespace {
+
+constexpr int kMailThreads = 256;
+constexpr int kMailCols = 4 * kMailThreads;  // of a block
+constexpr int kMaxMailRows = 64;             // blocks take further rows in turn
+
+struct MailCounters {
+  std::uint32_t posted;
+  std::uint32_t finished_blocks;
+};
+
+struct MailArgs {
+  const GroupWords* table;  // null if the GPU caches none
+  RowSlab slab;
+  Matrix from;
+  Matrix to;
+  Mailbox* mailbox;
+  MailCounters* counters;
+  const HostWeight* weight;
+  bool adds;
+
+  __device__ bool is_cached(int group) const { return table != nullptr && table[group].words != nullptr; }
+
+  // All threads of the block call it together.
+  __device__ bool is_for_cpu(int row) const {
+    bool is_found = false;
+    for (auto group = static_cast<int>(threadIdx.x); group < slab.count; group += kMailThreads)
+      is_found |= (slab.start(group) <= row) & (row < slab.start(group + 1)) & !is_cached(group);
+    return __syncthreads_or(is_found) != 0;
+  }
+};
+
+Matrix mail_matrix(float* data, DType type, int rows, int cols) {
+  return {data, type, rows, cols, round_up(cols, kStrideUnit)};
+}
+
+Launch mail_launch(Matrix mail) {
+  return {dim3(lesser(mail.rows, kMaxMailRows), ceil_div(mail.stride, kMailCols)), kMailThreads};
+}
+
+// In both kernels, a thread moves four columns of a row at a time.
+__device__ int mail_col() { return static_cast<int>(blockIdx.y * kMailCols + 4 * threadIdx.x); }
+
+__device__ float4 widened(uint2 pairs) {
+  return {float_from_bits(pairs.x << 16), float_from_bits(pairs.x & 0xffff0000U),
+          float_from_bits(pairs.y << 16), float_from_bits(pairs.y & 0xffff0000U)};
+}
+
+__global__ void __launch_bounds__(kMailThreads) post_kernel(const __grid_constant__ MailArgs args) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  Mailbox& mailbox = *args.mailbox;
+  const int col = mail_col();
+  for (auto row = static_cast<int>(blockIdx.x); row < args.slab.rows; row += static_cast<int>(gridDim.x)) {
+    if (!args.is_for_cpu(row) || col >= args.to.stride) continue;
+    const uint2 four =
+        col < args.from.cols ? *reinterpret_cast<const uint2*>(args.from.row<Bf16>(row) + col) : uint2{};
+    if (args.to.type == DType::kBf16) {
+      *reinterpret_cast<uint2*>(args.to.row<Bf16>(row) + col) = four;
+    } else {
+      *reinterpret_cast<float4*>(args.to.row<float>(row) + col) = widened(four);
+    }
+  }
+  if (blockIdx.x == 0 && blockIdx.y == 0) {
+    for (auto group = static_cast<int>(threadIdx.x); group <= args.slab.count; group += kMailThreads) {
+      mailbox.starts[group] = args.slab.start(group);
+      if (group < args.slab.count) mailbox.is_cached[group] = args.is_cached(group);
+    }
+    if (threadIdx.x == 0) {
+      mailbox.weight = args.weight;
+      mailbox.rows = args.slab.rows;
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence_system();
+  const unsigned last = gridDim.x * gridDim.y - 1;
+  if (atomicInc(&args.counters->finished_blocks, last) != last) return;
+  __threadfence_system();
+  *const_cast<volatile std::uint32_t*>(&mailbox.posted) = ++args.counters->posted;
+}
+
+__global__ void __launch_bounds__(kMailThreads) collect_kernel(const __grid_constant__ MailArgs args) {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
+  const int col = mail_col();
+  for (auto row = static_cast<int>(blockIdx.x); row < args.slab.rows; row += static_cast<int>(gridDim.x)) {
+    const bool is_for_cpu = args.is_for_cpu(row);
+    // Even a job without rows is awaited, since the next one overwrites the mailbox.
+    if (threadIdx.x == 0 && row == blockIdx.x) {
+      const std::uint32_t posted = args.counters->posted;
+      for (std::uint32_t done = ~posted; done != posted;)
+        asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(done) : "l"(&args.mailbox->done) : "memory");
+    }
+    __syncthreads();
+    if (!is_for_cpu || col >= args.to.cols) continue;
+    const float4 four = args.from.type == DType::kBf16
+                            ? widened(__ldcv(reinterpret_cast<const uint2*>(args.from.row<Bf16>(row) + col)))
+                            : __ldcv(reinterpret_cast<const float4*>(args.from.row<float>(row) + col));
+    const float values[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (col + i >= args.to.cols) break;
+      if (args.to.type == DType::kBf16) {
+        args.to.row<Bf16>(row)[col + i] = cpu::to_normal_bf16(values[i]);
+      } else {
+        float& out = args.to.row<float>(row)[col + i];
+        out = args.adds ? out + values[i] : values[i];
+      }
+    }
+  }
+}
+
+}  // namespace
+
+CpuWorker::CpuWorker(Stream& stream, const cpu::Kernels& kernels, ThreadPool& pool)
+    : stream_(stream),
+      activations_(kernels.bf16_activations ? DType::kBf16 : DType::kF32),
+      runner_(kernels, pool),
+      mailbox_(allocate_pinned(sizeof(Mailbox))),
+      counters_(copy_to_device(std::vector<MailCounters>(1))) {
+  check(cudaStreamSynchronize(nullptr), "to clear memory");
+  mailbox().posted = mailbox().done = 0;
+  thread_ = std::thread([this] { serve(); });
+}
+
+CpuWorker::~CpuWorker() {
+  stream_.finish();
+  is_stopped_ = true;
+  expect(1);
+  thread_.join();
+}
+
+int CpuWorker::max_rows(const Weight& weight) {
+  return Mailbox::kValues / round_up(greater(weight.inputs, weight.cols), kStrideUnit);
+}
+
+void CpuWorker::post(const HostWeight& weight, const CodedProduct& p) {
+  const Matrix mail = mail_matrix(mailbox().in, activations_, p.slab.rows, p.in.cols);
+  stream_.launch<post_kernel>(mail_launch(mail),
+                              MailArgs{p.weights.table, p.slab, p.in, mail, &mailbox(),
+                                       static_cast<MailCounters*>(counters_.get()), &weight});
+}
+
+void CpuWorker::collect(const CodedProduct& p) {
+  const DType type = p.out.type == DType::kF32 ? DType::kF32 : activations_;
+  const Matrix mail = mail_matrix(mailbox().out, type, p.slab.rows, p.out.cols);
+  stream_.launch<collect_kernel>(mail_launch(mail),
+                                 MailArgs{p.weights.table, p.slab, mail, p.out, &mailbox(),
+                                          static_cast<MailCounters*>(counters_.get()), nullptr, p.adds});
+}
+
+void CpuWorker::expect(int jobs) {
+  expected_ += jobs;
+  expected_.notify_one();
+}
+
+void CpuWorker::serve() {
+  for (std::uint32_t done = 0;;) {
+    expected_.wait(done);
+    for (int attempt = 0; __atomic_load_n(&mailbox().posted, __ATOMIC_ACQUIRE) == done; ++attempt) {
+      if (is_stopped_) return;
+      relax(attempt);
+    }
+    run_job();
+    __atomic_store_n(&mailbox().done, ++done, __ATOMIC_RELEASE);
+  }
+}
+
+void CpuWorker::run_job() {
+  Mailbox& mail = mailbox();
+  const HostWeight& weight = *mail.weight;
+  HostWeights::CacheCounts added;
+  for (int group = 0; group < weight.groups && weight.groups > 1; ++group) {
+    if (mail.starts[group] == mail.starts[group + 1]) continue;
+    weight.cache.count_use(group);
+    added.uses += 1;
+    added.hits += mail.is_cached[group] ? 1 : 0;
+  }
+  uses_ += added.uses;
+  hits_ += added.hits;
+  runner_.multiply({mail_matrix(mail.in, activations_, mail.rows, weight.inputs),
+                    weight.panels(),
+                    mail_matrix(mail.out, weight.gated ? activations_ : DType::kF32, mail.rows, weight.cols),
+                    Write::kStore,
+                    {{mail.starts, weight.groups + 1}}},
+                   std::span(mail.is_cached, weight.groups));
+}
+
+}  // namespace forerun::cuda

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "ops/operands.h"
+
+namespace forerun {
+
+// How a GPU runs the weights with Placement::kHost. The CPU multiplies few rows. For integer formats the GPU
+// can compute the same bits, so it caches the most used experts, and streams the weights in for many rows.
+class HostWeights {
+ public:
+  virtual ~HostWeights() = default;
+
+  virtual std::string arithmetic() const = 0;  // the CPU's, as in BackendTraits
+  virtual bool can_run_on_device(const WeightSource& source) const = 0;
+  virtual std::size_t packed_bytes(const WeightSource& source) const = 0;
+  virtual std::size_t staging_bytes(
+      const WeightSource& source) const = 0;  // of the GPU; all weights share it
+
+  // Divides this much of the GPU's memory among the layers' experts.
+  virtual void resize_cache(std::size_t bytes) = 0;
+  // Call between rounds: replaces a few cached experts by ones that have been used more.
+  virtual void refresh_cache() = 0;
+
+  // How often an expert in host memory has had rows in a matmul that was not streamed, and was then cached.
+  struct CacheCounts {
+    std::uint64_t uses = 0;
+    std::uint64_t hits = 0;
+  };
+  virtual CacheCounts cache_counts() const = 0;
+};
+
+}  // namespace forerun
