@@ -45,6 +45,7 @@ std::vector<Linear> integer_layers() {
   for (Linear layer : kLayers) {
     if (layer.precision == Precision::kBf16 || layer.precision == Precision::kFp8) continue;
     layer.inputs = round_up(std::min(layer.inputs, 2112), kLeastSpan);
+    layer.cols += 45;  // so that the bytes are not mostly padding
     layers.push_back(layer);
   }
   for (const Gate gate : {kGeluGate, Gate{.linear = 1.7F, .limit = 0.5F, .offset = 1}})

@@ -69,8 +69,8 @@ __device__ float4 widened(uint2 pairs) {
 }
 
 __global__ void __launch_bounds__(kMailThreads) post_kernel(const __grid_constant__ MailArgs args) {
-  let_next_kernel_start();
   wait_for_earlier_kernels();
+  let_next_kernel_start();  // not before: what follows a matmul may read the routing without waiting
   Mailbox& mailbox = *args.mailbox;
   const int col = mail_col();
   for (auto row = static_cast<int>(blockIdx.x); row < args.slab.rows; row += static_cast<int>(gridDim.x)) {

@@ -13,7 +13,8 @@ namespace forerun::cuda {
 // Packs and multiplies the weights whose placement is not Placement::kDevice.
 class HostMatmuls final : public HostWeights {
  public:
-  HostMatmuls(Stream& stream, int threads) : stream_(stream), threads_(threads) {}
+  // One core is left to the thread that drives the GPU. If that took a worker's core, all would wait for it.
+  HostMatmuls(Stream& stream, int threads) : stream_(stream), threads_(threads > 2 ? threads - 1 : threads) {}
 
   std::string arithmetic() const override;
   bool can_run_on_device(const WeightSource& source) const override;
