@@ -1,11 +1,10 @@
 #include "load/image_processor.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
 
 #include "base/fail.h"
 #include "base/option_error.h"
+#include "base/sha256.h"
 #include "image/decode.h"
 
 namespace forerun {
@@ -15,11 +14,8 @@ constexpr std::size_t kCacheBytes = 512 << 20;
 constexpr int kMaxDamagedImages = 100;
 
 ImageDigest digest_of(std::string_view salt, std::string_view file) {
-  ImageDigest digest;
-  SHA256(reinterpret_cast<const unsigned char*>(file.data()), file.size(), digest.data());
-  const std::string salted = std::string(digest.begin(), digest.end()).append(salt);
-  SHA256(reinterpret_cast<const unsigned char*>(salted.data()), salted.size(), digest.data());
-  return digest;
+  const ImageDigest unsalted = sha256(file);
+  return sha256(std::string(unsalted.begin(), unsalted.end()).append(salt));
 }
 
 Token require_token(const Tokenizer& tokenizer, const std::string& spelling) {

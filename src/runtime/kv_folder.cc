@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/ranges.h>
-#include <openssl/sha.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -13,6 +12,8 @@
 #include <algorithm>
 #include <cstring>
 #include <random>
+
+#include "base/sha256.h"
 
 namespace forerun {
 namespace {
@@ -61,9 +62,7 @@ void KvFolder::make_private() const {
 
 fs::path KvFolder::path_of(EntryKind kind, const Prefix& prefix) const {
   const std::string key = std::string(prefix.begin(), prefix.end()) + static_cast<char>(kind) + identity_;
-  Prefix name;
-  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), name.data());
-  return folder_ / fmt::format("{:02x}.kv", fmt::join(name, ""));
+  return folder_ / fmt::format("{:02x}.kv", fmt::join(sha256(key), ""));
 }
 
 bool KvFolder::has(EntryKind kind, const Prefix& prefix) const {

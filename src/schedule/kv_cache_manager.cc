@@ -1,9 +1,9 @@
 #include "schedule/kv_cache_manager.h"
 
-#include <openssl/sha.h>
-
 #include <algorithm>
 #include <utility>
+
+#include "base/sha256.h"
 
 namespace forerun {
 namespace {
@@ -31,9 +31,7 @@ Prefix next_prefix(const BlockChain& chain, std::span<const Token> tokens, int c
     append_bytes<std::uint8_t>(key, tile.key.image);
   }
   first == 0 ? append_bytes<char>(key, chain.salt) : append_bytes<std::uint8_t>(key, chain.prefixes.back());
-  Prefix prefix;
-  SHA256(reinterpret_cast<const unsigned char*>(key.data()), key.size(), prefix.data());
-  return prefix;
+  return sha256(key);
 }
 
 }  // namespace
