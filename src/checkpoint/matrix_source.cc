@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <utility>
 
 #include "base/fail.h"
@@ -86,7 +87,28 @@ void refuse_unless_finite(bool is_finite, const std::string& name) {
          name);
 }
 
+// Reads `count` rows from `first` on, of the transposes of a stack of [rows][cols] matrices. `read` reads
+// stored rows, and after_row() gets the stored column that each row came from.
+template <class T>
+void read_transposed(int rows, int cols, int first, int count, T* out, const auto& read,
+                     const auto& after_row) {
+  std::vector<T> stored(std::size_t{1} * rows * cols);
+  for (int row = first; row < first + count; ++row) {
+    if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data());
+    for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
+    after_row(row % cols);
+  }
+}
+
 }  // namespace
+
+MatrixSource matrix_from_floats(std::vector<float> values, int cols) {
+  const auto shared = std::make_shared<const std::vector<float>>(std::move(values));
+  return {static_cast<int>(shared->size() / cols), cols,
+          [shared, width = std::size_t{1} * cols](int first, int count, Bf16* out) {
+            std::ranges::transform(std::span(*shared).subspan(first * width, count * width), out, to_bf16);
+          }};
+}
 
 MatrixSource select_rows(MatrixSource source, int count, RowOrder stored_row) {
   FORERUN_CHECK(source.lora.size() <= 1);
@@ -167,24 +189,19 @@ MatrixSource transpose_each(MatrixSource source, int rows) {
   const int cols = source.cols;
   MatrixSource result{source.rows / rows * cols, rows,
                       [=, read = std::move(source.values)](int first, int count, Bf16* out) {
-                        std::vector<Bf16> stored(std::size_t{1} * rows * cols);
-                        for (int row = first; row < first + count; ++row) {
-                          if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data());
-                          for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
-                        }
+                        read_transposed(rows, cols, first, count, out, read, [](int /*col*/) {});
                       }};
   if (!source.bytes || source.byte_format != Precision::kFp8) return result;
   result.byte_format = Precision::kFp8;
   result.bytes = [=, read = std::move(source.bytes)](int first, int count, std::uint8_t* out, float* scales) {
     const int across = ceil_div(cols, kFp8Inputs);
-    std::vector<std::uint8_t> stored(std::size_t{1} * rows * cols);
     std::vector<float> stored_scales(std::size_t{1} * rows * across);
-    for (int row = first; row < first + count; ++row) {
-      if (row == first || row % cols == 0) read(row / cols * rows, rows, stored.data(), stored_scales.data());
-      for (int i = 0; i < rows; ++i) *out++ = stored[i * cols + row % cols];
-      for (int i = 0; i < rows; i += kFp8Inputs)
-        *scales++ = stored_scales[i * across + row % cols / kFp8Inputs];
-    }
+    read_transposed(
+        rows, cols, first, count, out,
+        [&](int start, int size, std::uint8_t* stored) { read(start, size, stored, stored_scales.data()); },
+        [&](int col) {
+          for (int i = 0; i < rows; i += kFp8Inputs) *scales++ = stored_scales[i * across + col / kFp8Inputs];
+        });
   };
   return result;
 }

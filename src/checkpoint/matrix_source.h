@@ -41,6 +41,9 @@ struct MatrixSource {
   std::vector<LoraTerm> lora;  // kept apart: the readers return the base weights
 };
 
+// A matrix whose rows of `cols` are rounded from `values`.
+MatrixSource matrix_from_floats(std::vector<float> values, int cols);
+
 using RowOrder = std::function<int(int row)>;
 
 // A matrix of `count` rows, whose row i is row stored_row(i) of `source`.

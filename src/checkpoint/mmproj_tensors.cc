@@ -27,7 +27,8 @@ class MmprojTensors final : public TensorsView {
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     if (!mmproj_.stored_name(name)) return stored_.matrix(name, shape);
     const gguf::TowerTensor place = mmproj_.locate(name, shape.dims());
-    if (place.shape != shape.dims() || place.axes.moves_within(shape.cols)) return from_floats(name, shape);
+    if (place.shape != shape.dims() || place.axes.moves_within(shape.cols))
+      return matrix_from_floats(array(name, shape.dims()), shape.cols);  // the stored rows are not its own
     const std::string& stored = place.names[0];
     const gguf::Tensor& tensor = take(stored, place.shape);
     // Converters keep some matrices outside the layers in F32, whatever the file's type is.
@@ -78,15 +79,6 @@ class MmprojTensors final : public TensorsView {
     require_weights(file(), stored, tensor);
     taken_.insert(stored);
     return tensor;
-  }
-
-  // For a matrix whose stored rows are not its own.
-  MatrixSource from_floats(const std::string& name, MatrixShape shape) {
-    const auto values = std::make_shared<const std::vector<float>>(array(name, shape.dims()));
-    return {shape.rows, shape.cols,
-            [values, cols = std::size_t{1} * shape.cols](int first, int count, Bf16* out) {
-              std::ranges::transform(std::span(*values).subspan(first * cols, count * cols), out, to_bf16);
-            }};
   }
 
   std::unique_ptr<Tensors> text_;

@@ -19,13 +19,10 @@ struct Gemma3Tower final : TowerLayers {
         norm(b / "multi_modal_projector.mm_soft_emb_norm", {c.hidden, siglip.layer.norm.epsilon, 1}) {
     // The projection is stored as [input, output].
     b.on_load([this, b, inputs = c.hidden, outputs = c.text_hidden](WeightLoader& loader) {
-      const auto stored = std::make_shared<const std::vector<float>>(
-          loader.array(b.name("multi_modal_projector.mm_input_projection_weight"), {inputs, outputs}));
-      const RowReader read = [=](int first, int count, Bf16* rows) {
-        for (int i = 0; i < count * inputs; ++i)
-          rows[i] = to_bf16((*stored)[i % inputs * outputs + first + i / inputs]);
-      };
-      loader.pack_later(projection, WeightLoader::as_bf16({outputs, inputs, read}));
+      const MatrixSource stored = matrix_from_floats(
+          loader.array(b.name("multi_modal_projector.mm_input_projection_weight"), {inputs, outputs}),
+          outputs);
+      loader.pack_later(projection, WeightLoader::as_bf16(transpose_each(stored, inputs)));
     });
   }
 

@@ -75,8 +75,7 @@ VisionSpec read_mistral3_vision(const VisionSettings& given) {
   const ConfigFields vision = given.vision.with_defaults(R"({"hidden_size": 1024, "intermediate_size": 4096,
       "num_hidden_layers": 24, "num_attention_heads": 16, "patch_size": 16, "hidden_act": "gelu"})");
   const ConfigFields processor =
-      given.processor.with_defaults(R"({"image_mean": [0.48145466, 0.4578275, 0.40821073],
-      "image_std": [0.26862954, 0.26130258, 0.27577711], "size": {"longest_edge": 1024}})");
+      given.processor.with_defaults(kClipDefaults).with_defaults(R"({"size": {"longest_edge": 1024}})");
   if (outer.integer("vision_feature_layer").value_or(-1) != -1) outer.refuse("vision_feature_layer", "-1");
   VisionSpec spec = read_common_vision(processor, vision, given.text);
   TowerConfig& tower = spec.tower;

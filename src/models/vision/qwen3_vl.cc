@@ -118,8 +118,8 @@ VisionSpec read_qwen_vision(const VisionSettings& given, bool has_deepstack) {
       "intermediate_size": 4304, "hidden_act": "gelu_pytorch_tanh", "patch_size": 16, "spatial_merge_size": 2,
       "temporal_patch_size": 2, "num_position_embeddings": 2304, "deepstack_visual_indexes": [8, 16, 24]})");
   const ConfigFields processor =
-      given.processor.with_defaults(R"({"image_mean": [0.48145466, 0.4578275, 0.40821073],
-      "image_std": [0.26862954, 0.26130258, 0.27577711], "size": {"shortest_edge": 3136, "longest_edge": 1003520}})");
+      given.processor.with_defaults(kClipDefaults)
+          .with_defaults(R"({"size": {"shortest_edge": 3136, "longest_edge": 1003520}})");
   VisionSpec spec = read_common_vision(processor, vision, given.text);
   TowerConfig& tower = spec.tower;
   tower.patch.frames = read_size(vision, "temporal_patch_size", 8);

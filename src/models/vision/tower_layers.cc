@@ -49,12 +49,8 @@ PatchConvolution::PatchConvolution(const Builder& b, const TowerConfig& c, bool 
   std::vector<std::int64_t> shape{c.hidden, 3, c.patch.edge, c.patch.edge};
   if (has_frames) shape.insert(shape.begin() + 2, c.patch.frames);
   b.on_load([=, this, hidden = c.hidden](WeightLoader& loader) {
-    const auto values = std::make_shared<const std::vector<float>>(loader.array(b.name("weight"), shape));
-    const RowReader read = [values, cols = std::size_t{1} * format_.values()](int first, int count,
-                                                                              Bf16* rows) {
-      std::ranges::transform(std::span(*values).subspan(first * cols, count * cols), rows, to_bf16);
-    };
-    WeightSource source = WeightLoader::as_bf16({hidden, format_.values(), read});
+    WeightSource source =
+        WeightLoader::as_bf16(matrix_from_floats(loader.array(b.name("weight"), shape), format_.values()));
     if (has_bias) source.bias = loader.floats(b.name("bias"), hidden);
     loader.pack_later(weight_, std::move(source));
   });

@@ -64,6 +64,10 @@ VisionSpec read_mistral3_vision(const VisionSettings& given);
 
 // The fields that several families share. The callers supply their defaults.
 
+// CLIP's normalisation, as a processor's defaults.
+inline constexpr const char* kClipDefaults = R"({"image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711]})";
+
 // The processor's filter and normalisation, and the tower's patch_size and width.
 VisionSpec read_common_vision(const Fields& processor, const Fields& vision, const DecoderConfig& text,
                               const char* width_key = "hidden_size");
