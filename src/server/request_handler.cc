@@ -16,7 +16,7 @@ constexpr int kMaxQueries = 1024;
 constexpr std::size_t kLargeBodyBytes = 32 << 20;
 constexpr std::size_t kDownloadWorkers = 16;  // they mostly wait
 
-bool has_image(const Json& body, bool (*matches)(std::string_view source)) {
+bool has_image(const Json& body, const std::function<bool(std::string_view source)>& matches) {
   const auto images = body.find("images");
   const auto is_match = [&](const Json& image) {
     return image.is_string() && matches(image.get_ref<const std::string&>());
@@ -97,13 +97,13 @@ void RequestHandler::hand_off_body(const RequestPtr& request, std::function<void
   const auto run = [body, work = std::move(work)] { work(std::move(*body)); };
   const auto parse = [this, request, body, run] {
     *body = parse_body(std::exchange(request->http.body, {}));
-    if (download_workers_ && has_image(*body, is_web_link)) {
-      request->image_workers = &*download_workers_;
-    } else if (has_image(*body, [](std::string_view) { return true; })) {
-      request->image_workers = &decoding_workers_;
-    } else {
-      run();
-    }
+    // The walk ends at the first image that must be downloaded.
+    has_image(*body, [&](std::string_view source) {
+      const bool downloads = download_workers_ && is_web_link(source);
+      request->image_workers = downloads ? &*download_workers_ : &decoding_workers_;
+      return downloads;
+    });
+    if (request->image_workers == nullptr) run();
   };
   hand_off(request->http.body.size() > kLargeBodyBytes ? large_body_worker_ : workers_, request, parse,
            [this, request, run, next = std::move(next)] {

@@ -142,7 +142,7 @@ bool holds_image(const Json& content) {
                             : kind_of(content) == "image";
 }
 
-bool any_image_source(const Json& value, bool (*matches)(std::string_view source)) {
+bool any_image_source(const Json& value, const std::function<bool(std::string_view source)>& matches) {
   if (kind_of(value) == "image" && matches(source_of(value))) return true;
   return value.is_structured() &&
          std::ranges::any_of(value, [&](const Json& inner) { return any_image_source(inner, matches); });

@@ -22,7 +22,7 @@ std::string text_of_content(const Json& content, const Notify& notify, const Rea
 
 bool holds_image(const Json& content);
 // Whether the base64 or URL of an image part at any depth of `value` matches.
-bool any_image_source(const Json& value, bool (*matches)(std::string_view source));
+bool any_image_source(const Json& value, const std::function<bool(std::string_view source)>& matches);
 // Decodes a data URL or base64, and returns a link as it is; is_link() tells the results apart. The errors of
 // this function and the next read well after a prefix such as "image 2: ".
 std::string file_or_link(std::string_view source);
