@@ -82,7 +82,7 @@ EngineOptions Sources::fetch() {
 std::string Sources::fetch_mmproj(const EngineOptions& local) {
   if (const auto known = found_mmprojs_.find(local.model); known != found_mmprojs_.end())
     return known->second;
-  const Notify notify = each_once(notifier_of(options_));
+  const Notify notify = each_once(notifier_of(options_));  // it escapes and shortens the hub's file names
   std::string path;
   if (!read_pooling_spec(local, [](const std::string&) {})) {
     try {
