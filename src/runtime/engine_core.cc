@@ -72,7 +72,7 @@ void EngineCore::transfer_between_rounds() {
     for (bool has_saved = true; has_saved;) {
       const StepPlan plan = planners_[replica].scheduler.plan_transfers();
       has_saved = !plan.saves.empty();
-      if (has_saved || !plan.transfers.empty() || plan.transfers.awaited > 0)
+      if (plan.has_work())
         replicas_.run_between_rounds(replica, plan);
     }
   }
@@ -96,7 +96,7 @@ bool EngineCore::run_rounds(StepReport& report) {
         report.admitted.push_back({admission.id, admission.cached});
     }
     for (int replica = 0; replica < replicas(); ++replica) {
-      if (plans[replica].seqs.empty() && plans[replica].images.slice.count > 0)
+      if (plans[replica].seqs.empty() && plans[replica].has_work())
         replicas_.run_between_rounds(replica, std::exchange(plans[replica], {}));
     }
     if (std::ranges::all_of(plans, [](const StepPlan& plan) { return plan.seqs.empty(); })) break;

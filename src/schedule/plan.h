@@ -213,6 +213,9 @@ struct StepPlan {
   std::vector<double> row_prices;
   int lag = 0;  // tokens that the neural drafter must catch up on first
   bool is_probe = false;
+
+  // Whether the device has anything to do. Without sequences, such a plan is run between rounds.
+  bool has_work() const { return !seqs.empty() || images.slice.count > 0 || !saves.empty() || !transfers.empty(); }
 };
 
 }  // namespace forerun

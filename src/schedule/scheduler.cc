@@ -37,7 +37,7 @@ StepPlan Scheduler::plan() {
   const bool all_fit = max_nodes_ == 0 || reserve_or_preempt(plan);
   if (max_nodes_ > 0) plan_decode(plan);
   plan_prefill(plan, all_fit);
-  if (plan.seqs.empty() && plan.images.slice.count == 0) return plan;
+  if (!plan.has_work()) return plan;
   plan.transfers = blocks_.take_transfers(plan.max_rows, static_cast<int>(plan.admissions.size()));
   plan.saves = std::exchange(saves_, {});
   return plan;

@@ -36,7 +36,7 @@ class Scheduler {
   int preemptions() const { return preemptions_; }
 
   // The plan has no sequences if nothing can run until the rounds in flight are consumed. Such a plan
-  // must still be run if it has a tile's slice.
+  // must still be run if it has_work(), as for a tile's slice.
   StepPlan plan();
   // For a time without rounds: a plan with only transfers and saves.
   StepPlan plan_transfers();

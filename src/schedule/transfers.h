@@ -57,7 +57,7 @@ struct Transfers {
   std::vector<DiskJob> disk;  // these start once the spills are done
   ByKind<int> reserved{};     // the host slots that will soon be in use
 
-  bool empty() const { return evicted.empty() && cooled.empty() && restored.empty() && disk.empty(); }
+  bool empty() const { return evicted.empty() && cooled.empty() && restored.empty() && disk.empty() && awaited == 0; }
 };
 
 }  // namespace forerun
