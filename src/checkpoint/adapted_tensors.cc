@@ -65,6 +65,7 @@ class AdaptedTensors final : public TensorsView {
                  int threads)
       : TensorsView(*base), base_(std::move(base)), adapter_(folder, notify, base_.get()), threads_(threads) {
     untie();
+    if (is_random()) return;  // there are no headers, so names and shapes are checked as the model loads
     for (const auto& [name, change] : adapter_.changes) {
       if (!has(name)) refuse_unknown_tensor(name);
       const std::vector<std::int64_t> shape = stored_.shape_of(source_of(name));
@@ -73,7 +74,15 @@ class AdaptedTensors final : public TensorsView {
     }
   }
 
-  bool has(const std::string& name) const override { return stored_.has(source_of(name)); }
+  bool has(const std::string& name) const override {
+    // Random experts come in either layout, and an adapter changes only those that are not stacked.
+    if (is_random() && name.ends_with("experts.gate_up_proj")) {
+      const std::string experts = name.substr(0, name.rfind('.') + 1);
+      const auto next = adapter_.changes.lower_bound(experts);
+      if (next != adapter_.changes.end() && next->first.starts_with(experts)) return false;
+    }
+    return stored_.has(source_of(name));
+  }
 
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {
     MatrixSource source = stored_.matrix(source_of(name), shape);

@@ -38,6 +38,7 @@ class RandomTensors final : public Tensors {
            name == "model.embed_tokens.weight" || (with_head_ && name == "lm_head.weight");
   }
 
+  bool is_random() const override { return true; }
   bool has_codes(const std::string& /*name*/) const override { return format_ == Precision::kCodes; }
 
   MatrixSource matrix(const std::string& name, MatrixShape shape) override {

@@ -39,6 +39,8 @@ class Tensors {
 
   virtual bool has(const std::string& name) const = 0;
   virtual bool has_any(const std::string& /*prefix*/) const { return false; }
+  // Whether any tensor is made up when it is asked for. Then has() only chooses among optional layouts.
+  virtual bool is_random() const { return false; }
   // Whether the matrix is stored as quantised codes, as by AWQ or GPTQ.
   virtual bool has_codes(const std::string& /*name*/) const { return false; }
   // A tensor's shape, from the file's header alone. Empty if the header does not tell.
@@ -75,6 +77,7 @@ class TensorsView : public Tensors {
 
   bool has(const std::string& name) const override { return stored_.has(name); }
   bool has_any(const std::string& prefix) const override { return stored_.has_any(prefix); }
+  bool is_random() const override { return stored_.is_random(); }
   bool has_codes(const std::string& name) const override { return stored_.has_codes(name); }
   std::vector<std::int64_t> shape_of(const std::string& name) const override {
     return stored_.shape_of(name);

@@ -249,3 +249,14 @@ def test_what_does_not_fit_is_named(forerun, tiny, tmp_path):
         assert all(word in message for word in words), message
     for command in (["inspect"], ["bench", "--max-prompts", 0]):
         assert "no adapter_config.json" in forerun.refusal(*command, tiny, "--lora", tiny)
+
+
+def test_bench_takes_an_adapter_with_random_weights(forerun, tiny, tmp_path):
+    flags = ["--random-weights", "--repeats", 1, "--context", 16, "--max-tokens", 2, "--draft", "none"]
+    experts = save(make_family("v3"), tmp_path / "experts")
+    for i, base in enumerate([tiny, experts]):
+        adapter = Adapter(weights_of(base)).add_to_layers().add(EMBEDDING).save(tmp_path / str(i))
+        result = forerun("bench", base / "config.json", *flags, "--lora", adapter)
+        assert "RANDOM WEIGHTS" in result.stdout, result.stderr
+    deeper = Adapter(weights_of(tiny)).add(QUERY).save(tmp_path / "deeper", lambda n: n.replace(".0.", ".9."))
+    assert "for another model" in forerun.refusal("bench", tiny / "config.json", *flags, "--lora", deeper)
