@@ -151,6 +151,32 @@ TEST_P(Library, UpdatedWeightsAnswerAsAFreshStartDoes) {
   }
 }
 
+TEST_P(Library, UpdatedWeightsShareNoKvFileWithTheOldOnes) {
+  EngineOptions options = options_for(llama_tensors(0), "none");
+  options.kv_dir = root_ / "kv";
+  Engine fresh(options_for(llama_tensors(100), "none"));
+  const auto answer_of_new_engine = [&] {
+    Engine engine(options);
+    return answer(engine);
+  };
+  const Completion old = answer_of_new_engine();
+  ASSERT_EQ(answer_of_new_engine().stats.cached_tokens, 32);
+
+  const Request other{std::vector<Token>(40, 8), request_.sampling};
+  {
+    Engine engine(options);
+    engine.update_weights(llama_tensors(100));
+    const Completion updated = answer(engine);
+    EXPECT_EQ(updated.stats.cached_tokens, 0);
+    EXPECT_EQ(updated.logprobs, answer(fresh).logprobs);
+    engine.submit(other);
+    finish(engine);
+  }
+  EXPECT_EQ(answer_of_new_engine().logprobs, old.logprobs);
+  request_ = other;
+  EXPECT_EQ(answer_of_new_engine().stats.cached_tokens, 0);
+}
+
 TEST_P(Library, AnIdFromBeforeAnUpdateNamesNoLaterRequest) {
   Engine engine(options_for(llama_tensors(0), "none"));
   const RequestId old = engine.submit(request_);
