@@ -26,6 +26,18 @@ ByKind<std::size_t> entry_bytes(const Model& model, const DraftModel* neural, co
   return entry_bytes_of(regions_of(RoundMemory(arena, model, limits, {}), drafter.get()));
 }
 
+// The time to restore `bytes`, in tokens of prefill. The rates are estimates for an H100; on a CPU, a copy is
+// always cheaper than prefill.
+double restore_cost(const Model& model, std::size_t bytes) {
+  constexpr double kCopyBytesPerSecond = 25e9;
+  constexpr double kPrefillFlops = 500e12;
+  constexpr double kLeastTokenSeconds = 5e-6;  // a small model stays far below that rate
+  if (!model.backend().traits().has_own_memory) return 0;
+  const double flops = 2 * static_cast<double>(model.info().active_parameters()) / model.rank_layout().tp;
+  return static_cast<double>(bytes) / kCopyBytesPerSecond /
+         std::max(flops / kPrefillFlops, kLeastTokenSeconds);
+}
+
 // The files of a model, a drafter or an adapter.
 std::set<fs::path> files_at(const fs::path& path) {
   std::set<fs::path> files;
@@ -74,6 +86,7 @@ HostTier choose_host_tier(const Model& model, const DraftModel* neural, const En
     // A model may have no full-attention layer, but its blocks still name the prefixes.
     if (bytes[kind] == 0 && kind != kBlockEntry) continue;
     tier.limits.slots[kind] = static_cast<int>(conversations * usual[kind]);
+    tier.limits.restore_costs[kind] = restore_cost(model, bytes[kind]);
     tier.bytes += tier.limits.slots[kind] * static_cast<double>(bytes[kind]);
     if (tier.limits.slots[kind] > 0) continue;
     if (!options.kv_host_gib && options.kv_dir.empty()) return {};

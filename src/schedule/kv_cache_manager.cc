@@ -39,6 +39,7 @@ Prefix next_prefix(const BlockChain& chain, std::span<const Token> tokens, int c
 KvCacheManager::KvCacheManager(const Limits& limits, CacheKinds kinds, DiskProbe is_on_disk)
     : most_idle_(limits.idle_blocks),
       kinds_(kinds),
+      restore_costs_(limits.tiers.restore_costs),
       // A prompt takes all its blocks at once, but its windows chunk by chunk.
       pools_{{{kBlockEntry, limits.blocks, limits.tiers, limits.blocks_per_sequence()},
               {kWindowEntry, limits.window_blocks(kinds.window), limits.tiers,
@@ -59,7 +60,11 @@ BlockChain KvCacheManager::find_prefix(std::span<const Token> tokens, const std:
   for (int count = std::min(length - chain.known() * kBlockTokens, kBlockTokens) - 1;
        kinds_.is_recurrent && count > 0 && chain.tail_tokens == 0; --count) {
     chain.tail_prefix = next_prefix(chain, tokens, count);
-    if (has(kBlockEntry, chain.tail_prefix) && has(kSnapshotEntry, chain.tail_prefix))
+    if (!has(kBlockEntry, chain.tail_prefix) || !has(kSnapshotEntry, chain.tail_prefix)) continue;
+    const auto has_window = [&](const Prefix& prefix) { return has(kWindowEntry, prefix); };
+    const auto window = chain.prefixes.begin() + first_in_window(chain.known() * kBlockTokens + count);
+    if (kinds_.window == 0 ||
+        (has_window(chain.tail_prefix) && std::all_of(window, chain.prefixes.end(), has_window)))
       chain.tail_tokens = count;
   }
   // Without a tail, the match ends at the last block whose sliding window and recurrent snapshot are cached
@@ -74,7 +79,7 @@ BlockChain KvCacheManager::find_prefix(std::span<const Token> tokens, const std:
       chain.prefixes.resize(checked);
     }
   }
-  chain.expired = first_in_window(chain.known() * kBlockTokens);
+  chain.expired = first_in_window(chain.matched_tokens());
   return chain;
 }
 
@@ -82,6 +87,7 @@ void KvCacheManager::for_each_entry(const BlockChain& chain, auto visit) const {
   for (const Prefix& prefix : chain.prefixes) visit(kBlockEntry, prefix);
   if (chain.tail_tokens > 0) visit(kBlockEntry, chain.tail_prefix);
   for (int index = chain.expired; index < chain.known(); ++index) visit(kWindowEntry, chain.prefixes[index]);
+  if (chain.tail_tokens > 0 && kinds_.window > 0) visit(kWindowEntry, chain.tail_prefix);
   if (kinds_.is_recurrent && chain.matched_tokens() > 0) visit(kSnapshotEntry, chain.end_prefix());
 }
 
@@ -92,6 +98,16 @@ BlockChain KvCacheManager::match_prefix(std::span<const Token> tokens, const std
         const TieredPool& pool = pools_[kind];
         return kind == kSnapshotEntry && pool.free() == 0 ? pool.is_on_device(prefix) : pool.has(prefix);
       });
+  double restore_cost = 0;
+  for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
+    if (!pools_[kind].is_on_device(prefix)) restore_cost += restore_costs_[kind];
+  });
+  if (restore_cost > 0) {
+    BlockChain on_device = find_prefix(
+        tokens, salt, chain.tiles,
+        [this](EntryKind kind, const Prefix& prefix) { return pools_[kind].is_on_device(prefix); });
+    if (restore_cost > chain.matched_tokens() - on_device.matched_tokens()) chain = std::move(on_device);
+  }
   for_each_entry(chain, [&](EntryKind kind, const Prefix& prefix) {
     if (kind == kSnapshotEntry) return;
     const int number = pools_[kind].is_on_device(prefix) ? pools_[kind].share(prefix) : BlockChain::kOnHost;
@@ -172,6 +188,7 @@ int KvCacheManager::start_prefill(BlockChain& chain, int length, int history) {
   const int start = cached > 0 ? snapshots.share(chain.end_prefix()) : -1;
   if (std::exchange(chain.tail_tokens, 0) > 0) {
     pools_[kBlockEntry].clear_prefix(chain.blocks.back());
+    if (kinds_.window > 0) pools_[kWindowEntry].clear_prefix(chain.windows.back());
     snapshots.clear_prefix(start);
   }
   static_assert(kMaxSnapshotPoints == 8);
@@ -207,7 +224,8 @@ void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, i
     snapshots.release(snapshot);
     chain.snapshot_points.pop_back();
   }
-  // Windows are large, so only those at the end of the prompt and of the answer may leave the device.
+  // Windows are large, so only those at the end of the prompt, and where the request stops, may leave the
+  // device.
   const int first_kept = first_in_window(chain.prompt_blocks * kBlockTokens - kLastTurnTokens);
   for (; !chain.windows.empty() && chain.expired < first_in_window(cached); ++chain.expired) {
     const bool is_prompt = chain.expired < chain.prompt_blocks;
@@ -218,14 +236,15 @@ void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, i
   }
 }
 
-// A tail has no sliding window, so a model with both kinds of layer leaves none.
 int KvCacheManager::publish_end(BlockChain& chain, std::span<const Token> tokens, int cached) {
   auto& [blocks, windows, snapshots] = pools_;
   const int count = cached % kBlockTokens;
-  if (!kinds_.is_recurrent || most_idle_ == 0 || snapshots.free() == 0 || (count > 0 && kinds_.window > 0))
-    return -1;
+  if (!kinds_.is_recurrent || most_idle_ == 0 || snapshots.free() == 0 || cached == 0) return -1;
   const Prefix prefix = count > 0 ? next_prefix(chain, tokens, count) : chain.prefixes.back();
   if (count > 0 && blocks.set_prefix(chain.blocks[chain.known()], prefix)) keep(kBlockEntry, prefix);
+  if (count > 0 && kinds_.window > 0 &&
+      windows.set_prefix(chain.windows[chain.known() - chain.expired], prefix))
+    keep(kWindowEntry, prefix);
   if (snapshots.is_on_device(prefix)) return -1;
   const int snapshot = snapshots.allocate();
   snapshots.set_prefix(snapshot, prefix);
@@ -236,7 +255,9 @@ int KvCacheManager::publish_end(BlockChain& chain, std::span<const Token> tokens
 }
 
 void KvCacheManager::retire(BlockChain& chain) {
-  for (int index = chain.expired; index < std::min(chain.windows_end(), chain.known()); ++index)
+  // A later request continues from the last full block, whose window may start in a block that has expired.
+  for (int index = first_in_window(chain.known() * kBlockTokens);
+       index < std::min(chain.windows_end(), chain.known()); ++index)
     keep(kWindowEntry, chain.prefixes[index]);
   // A prefix is useless without its start, so the folder must drop its end first.
   for (int index = chain.known() - 1; is_on_disk_ && index >= 0; --index)

@@ -47,9 +47,9 @@ struct BlockChain {
 // on in host memory or on disk. A prefix is reusable only if its last sliding window and its recurrent
 // snapshot are cached too.
 //
-// A recurrent state cannot be rewound to a block's end. So a finished request leaves its last, partial block
-// in the cache with its state: a *tail*. The first request that continues from a tail takes it and fills it
-// up.
+// A recurrent state cannot be rewound to a block's end. So a finished or preempted request leaves its last,
+// partial block in the cache with its state: a *tail*. The first request that continues from a tail takes it
+// and fills it up.
 class KvCacheManager {
  public:
   KvCacheManager(const Limits& limits, CacheKinds kinds = {}, DiskProbe is_on_disk = {});
@@ -57,7 +57,8 @@ class KvCacheManager {
   int free() const { return pools_[kBlockEntry].free(); }
 
   // Finds the longest reusable prefix of `tokens` on the device and in host memory, which never includes the
-  // last token. It takes references to the part on the device.
+  // last token. It leaves out the host if a restore would cost more than the prefill that it saves. It takes
+  // references to the part on the device.
   BlockChain match_prefix(std::span<const Token> tokens, const std::string& salt = "",
                           std::vector<PromptTile> tiles = {});
   // Brings the rest of a fresh match to the device. That takes chain.size() - chain.on_device() free blocks.
@@ -72,8 +73,8 @@ class KvCacheManager {
   // Adds the chain's full blocks to the prefix cache, and releases window blocks that have slid out. The KV
   // of `cached` tokens must be final, and `tokens` must have at least one more.
   void publish(BlockChain& chain, std::span<const Token> tokens, int cached);
-  // After publish(), for a request that has ended: returns the snapshot that must get its recurrent state, or
-  // -1.
+  // After publish(), for a request that stops running: returns the snapshot that must get its recurrent
+  // state, or -1.
   int publish_end(BlockChain& chain, std::span<const Token> tokens, int cached);
   void retire(BlockChain& chain);  // release(), for a request that has run
   void release(BlockChain& chain);
@@ -99,6 +100,7 @@ class KvCacheManager {
 
   int most_idle_;
   CacheKinds kinds_;
+  ByKind<double> restore_costs_;
   ByKind<TieredPool> pools_;
   DiskProbe is_on_disk_;
   std::vector<DiskJob> new_loads_;  // of all kinds, in the order that has_loaded() counts

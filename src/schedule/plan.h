@@ -125,7 +125,7 @@ struct Admission {
   std::array<SnapshotPoint, kMaxSnapshotPoints> snapshot_points;
 };
 
-// Copies a finished request's recurrent state to the prefix cache.
+// Copies a finished or preempted request's recurrent state to the prefix cache.
 struct StateSave {
   int slot;
   int snapshot;
@@ -215,7 +215,9 @@ struct StepPlan {
   bool is_probe = false;
 
   // Whether the device has anything to do. Without sequences, such a plan is run between rounds.
-  bool has_work() const { return !seqs.empty() || images.slice.count > 0 || !saves.empty() || !transfers.empty(); }
+  bool has_work() const {
+    return !seqs.empty() || images.slice.count > 0 || !saves.empty() || !transfers.empty();
+  }
 };
 
 }  // namespace forerun

@@ -22,7 +22,7 @@ void Scheduler::add(RequestId id, TokenizedRequest request) {
 
 void Scheduler::cancel(RequestId id) {
   if (const auto running = std::ranges::find(running_, id, &Entry::id); running != running_.end()) {
-    retire(running, running->prefill_left == 0 && running->most_in_flight == 0);
+    retire(running, running->prefill_left == 0 && running->has_settled());
   } else {
     std::erase_if(waiting_, [id](const Entry& entry) { return entry.id == id; });
   }
@@ -34,6 +34,7 @@ void Scheduler::set_max_nodes(RequestId id, int nodes) {
 
 StepPlan Scheduler::plan() {
   StepPlan plan;
+  if (max_nodes_ > 0 && must_settle()) return plan;
   const bool all_fit = max_nodes_ == 0 || reserve_or_preempt(plan);
   if (max_nodes_ > 0) plan_decode(plan);
   plan_prefill(plan, all_fit);
@@ -93,31 +94,41 @@ bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
   return true;
 }
 
-// Removes a request that has ended. If `has_settled`, no round in flight can change its recurrent state, so
-// the state is cached.
-void Scheduler::retire(std::vector<Entry>::iterator entry, bool has_settled) {
+// Removes a running request, and returns it. With `saves_state`, its recurrent state is cached, so no round
+// in flight may change that.
+TokenizedRequest Scheduler::retire(std::vector<Entry>::iterator entry, bool saves_state) {
   const int snapshot =
-      has_settled ? blocks_.publish_end(entry->chain, entry->request.tokens, entry->cached) : -1;
+      saves_state ? blocks_.publish_end(entry->chain, entry->request.tokens, entry->cached) : -1;
   if (snapshot >= 0) saves_.push_back({entry->slot, snapshot});
-  remove_running(entry);
-}
-
-void Scheduler::remove_running(std::vector<Entry>::iterator entry) {
   blocks_.retire(entry->chain);
   free_slots_.push_back(entry->slot);
+  TokenizedRequest request = std::move(entry->request);
   running_.erase(entry);
+  return request;
+}
+
+// Whether the next plan would preempt, and must first wait for the rounds in flight. They move a recurrent
+// state past the tokens that the host knows, and it cannot be rewound.
+bool Scheduler::must_settle() const {
+  if (!saves_preempted_states()) return false;
+  int missing = 0;
+  for (const Entry& entry : running_) {
+    if (entry.decodes())
+      missing += std::max(ceil_div(entry.last_root_index() + 1, kBlockTokens) - entry.chain.size(), 0);
+  }
+  return missing > blocks_.free() && !std::ranges::all_of(running_, &Entry::has_settled);
 }
 
 // Reserves a KV cell for each decoding request's root, before any drafts. If blocks run out, preempts the
-// youngest requests: they return to the queue, and later recompute what the prefix cache has lost. Returns
-// whether none was preempted.
+// youngest requests: they return to the queue, and later recompute what no tier of the prefix cache has kept.
+// Returns whether none was preempted.
 bool Scheduler::reserve_or_preempt(StepPlan& plan) {
   const int preempted_before = preemptions_;
   for (std::size_t i = 0; i < running_.size(); ++i) {
     while (i < running_.size() && running_[i].decodes() &&
            !reserve(running_[i], running_[i].last_root_index() + 1, plan)) {
-      waiting_.push_front({running_.back().id, std::move(running_.back().request)});
-      remove_running(running_.end() - 1);
+      const RequestId id = running_.back().id;
+      waiting_.push_front({id, retire(running_.end() - 1, saves_preempted_states())});
       ++preemptions_;
     }
   }

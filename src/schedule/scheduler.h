@@ -11,7 +11,7 @@
 
 namespace forerun {
 
-// Continuous batching, with chunked prefill and preemption by recomputation. Requests are served in order of
+// Continuous batching, with chunked prefill and preemption. Requests are served in order of
 // arrival, except that short prompts overtake a long one. A round may be planned before the previous one's
 // results arrive, so the scheduler reserves blocks for the most tokens that rounds in flight can accept.
 // Rounds run in order, so a slot or block can be reassigned while a round in flight still uses it.
@@ -68,6 +68,8 @@ class Scheduler {
     int length() const { return static_cast<int>(request.tokens.size()); }
     bool decodes() const { return prefill_left == 0 && length() + least_in_flight < request.max_length; }
     int planned() const { return length() - prefill_left; }  // prompt tokens that are cached or in a plan
+    // No round in flight has it, so `cached` also counts the tokens in its recurrent state.
+    bool has_settled() const { return most_in_flight == 0 && (prefill_left == 0 || cached == planned()); }
     bool scores() const { return request.scores_prompt && length() == request.prompt_length; }
     bool is_static() const { return request.tree.size > 0; }
     // An upper bound on the cache index of the next tree's root.
@@ -76,8 +78,10 @@ class Scheduler {
 
   std::ptrdiff_t running_index_of(std::int64_t admission_id) const;  // -1 if it is not running
   bool reserve(Entry& entry, int cells, StepPlan& plan);
-  void retire(std::vector<Entry>::iterator entry, bool has_settled);
-  void remove_running(std::vector<Entry>::iterator entry);
+  TokenizedRequest retire(std::vector<Entry>::iterator entry, bool saves_state);
+  // Without host slots, a preempted request's blocks are overwritten at once, and its state is of no use.
+  bool saves_preempted_states() const { return limits_.tiers.slots[kSnapshotEntry] > 0; }
+  bool must_settle() const;
   bool reserve_or_preempt(StepPlan& plan);
   Load load_of(const std::vector<Entry*>& decoding) const;
   float trust_of(const Entry& entry) const {

@@ -24,8 +24,9 @@ struct PrefixHash {
 };
 
 struct TierLimits {
-  ByKind<int> slots{};      // in host memory; all 0 without lower tiers
-  bool is_staging = false;  // the slots only carry entries to and from the disk
+  ByKind<int> slots{};             // in host memory; all 0 without lower tiers
+  bool is_staging = false;         // the slots only carry entries to and from the disk
+  ByKind<double> restore_costs{};  // the time to copy an entry to the device, in tokens of prefill
 };
 
 // Whether the disk has a file for an entry. Empty without a disk.
@@ -57,7 +58,9 @@ struct Transfers {
   std::vector<DiskJob> disk;  // these start once the spills are done
   ByKind<int> reserved{};     // the host slots that will soon be in use
 
-  bool empty() const { return evicted.empty() && cooled.empty() && restored.empty() && disk.empty() && awaited == 0; }
+  bool empty() const {
+    return evicted.empty() && cooled.empty() && restored.empty() && disk.empty() && awaited == 0;
+  }
 };
 
 }  // namespace forerun

@@ -49,13 +49,14 @@ class Hybrid : public OnEachBackend {
     }
   };
 
-  static DecoderSpec spec(int window = 19) {
+  static DecoderSpec spec(int window = 19) { return spec({std::nullopt, window, std::nullopt, 0}); }
+  static DecoderSpec spec(const std::vector<Layer::Config>& layers) {
     return decoder_of<Layer>({.vocabulary = kTinyVocabulary,
                               .hidden = 26,
-                              .num_layers = 4,
+                              .num_layers = static_cast<int>(layers.size()),
                               .max_length = 512,
                               .norm = {26, 1e-6F}},
-                             {std::nullopt, window, std::nullopt, 0});
+                             layers);
   }
 
   // Makes the recurrent state decay slowly, so that an error in it persists.
@@ -108,6 +109,34 @@ TEST_P(Hybrid, GivesTheSameBitsWithRandomTreesChunksAndPreemption) {
   }
 }
 
+// The device is too small for two whole requests, so what a preempted one finds again has been on the host.
+TEST_P(Hybrid, APreemptedRequestIsRestoredFromTheHost) {
+  using Layers = std::vector<Layer::Config>;
+  for (const Layers& layers :
+       {Layers{0}, Layers{19, 0}, Layers{std::nullopt, 0}, Layers{std::nullopt, 19, 0}}) {
+    SCOPED_TRACE(testing::PrintToString(layers));
+    const Model model(backend(), spec(layers), weights_, {}, {.frees_windows = true});
+    requests_.clear();
+    for (const int length : {9, 20, 3, 14}) {
+      requests_.push_back(make_tokenized_request(
+          prompt(length), {.max_tokens = 100, .seed = requests_.size()}, kTinyVocabulary, kLength));
+    }
+    plain_ = generate(model, roomy_limits(4, kLength, kLength, 1), requests_, nullptr).each;
+    Limits limits = roomy_limits(4, kLength, 23, 4);
+    limits.idle_blocks = limits.blocks = ceil_div(kLength, kBlockTokens);
+    const bool is_recurrent = !layers[0];
+    limits.snapshots = is_recurrent ? 3 : 0;
+    const Answers dropped = with_random_trees(model, limits, 0.7F);
+    limits.tiers.slots = {60, model.info().expiring_window() > 0 ? 60 : 0, is_recurrent ? 30 : 0};
+    const Answers restored = with_random_trees(model, limits, 0.7F);
+    EXPECT_EQ(restored.each, plain_);
+    EXPECT_GE(restored.preemptions, 3);
+    // A recurrent request resumes at its last token, and others at their last full block.
+    EXPECT_LE(restored.most_recomputed, is_recurrent ? 0 : kBlockTokens - 1);
+    EXPECT_GT(dropped.most_recomputed, 2 * kBlockTokens);
+  }
+}
+
 TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
   const std::vector<Token> history = prompt(130);
   for (const int shared : {130, 130, 100, 105, 40, 130}) {
@@ -131,7 +160,7 @@ TEST_P(Hybrid, GivesTheSameBitsFromSnapshots) {
 // An agent's loop: each prompt is the last prompt, its answer and a tool's result. The turns end at every
 // offset in a block. Every prompt is sent twice, since only one request can take a tail.
 TEST_P(Hybrid, ContinuesFromTheEndOfAnAnswer) {
-  const Model model(backend(), spec(0), weights_, {}, {});
+  const Model model = make_model(backend());
   const auto draft_model = make_self_drafter(model, weights_, {});
   constexpr int kLongest = 20 * kBlockTokens;
   Limits limits = roomy_limits(2, kLongest, 23, 5);

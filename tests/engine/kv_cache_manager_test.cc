@@ -97,6 +97,49 @@ TEST(KvCacheManager, ATailServesOneRequestWithTheSameTokensAndSalt) {
   EXPECT_EQ(cache.free(), 9);
 }
 
+TEST(KvCacheManager, RestoresOnlyWhatIsCheaperToCopyThanToPrefill) {
+  for (const auto& [blocks, expected] : {std::pair{2, 0}, {3, 3}}) {
+    Limits limits = limits_of(4, 4, 1);
+    limits.tiers = {.slots = {20, 0, 4}, .restore_costs = {2, 0, 30}};
+    KvCacheManager cache(limits, {.is_recurrent = true});
+    const auto leave = [&](const std::vector<Token>& text) {
+      BlockChain chain = cache.match_prefix({});
+      while (chain.size() * kBlockTokens < std::ssize(text)) cache.extend(chain);
+      cache.publish(chain, text, static_cast<int>(text.size()) - 1);
+      cache.publish_end(chain, text, static_cast<int>(text.size()) - 1);
+      cache.retire(chain);
+      cache.take_transfers(0, 0);
+    };
+    const auto matched = [&] {
+      BlockChain chain = cache.match_prefix(text_of(blocks, 0));
+      const int count = chain.size();
+      cache.release(chain);
+      return count;
+    };
+    leave(text_of(blocks, 0));
+    EXPECT_EQ(matched(), blocks);
+    leave(text_of(3, 100));  // which pushes the first text to the host
+    EXPECT_EQ(matched(), expected);
+  }
+}
+
+// After 60 tokens, the first block has left a window of 40. The window after 48 tokens still has it.
+TEST(KvCacheManager, TheHostGetsTheWholeWindowOfTheLastFullBlock) {
+  Limits limits = limits_of(4, 4);
+  limits.tiers.slots = {20, 20, 0};
+  KvCacheManager cache(limits, {.window = 40});
+  for (const Token first : {0, 100}) {
+    BlockChain chain = cache.match_prefix({});
+    for (int blocks = 1; blocks <= 4; ++blocks) {
+      cache.extend(chain);
+      cache.extend_windows(chain, blocks);
+    }
+    cache.publish(chain, text_of(4, first), 60);
+    cache.retire(chain);
+  }
+  EXPECT_EQ(cache.match_prefix(text_of(4, 0)).windows, std::deque<int>(3, BlockChain::kOnHost));
+}
+
 TEST(KvCacheManager, ALongAnswerLeavesTheWindowsAtItsOwnEndAndAtItsPrompts) {
   constexpr int kPrompt = 30;
   constexpr int kWhole = 3000;  // about ten times what the pool of windows holds

@@ -79,7 +79,13 @@ Answers generate(const Model& model, const Limits& limits, const std::vector<Tok
   Answers answers{.each = std::vector<Answer>(requests.size())};
   while (core.unfinished() > 0) {
     const StepReport report = core.step();
-    for (const Admitted& admitted : report.admitted) answers.cached += admitted.cached;
+    for (const auto [id, cached] : report.admitted) {
+      answers.cached += cached;
+      const auto answered = static_cast<int>(answers.each[id].tokens.size());
+      if (answered > 0)  // the last token was sampled, but never ran
+        answers.most_recomputed =
+            std::max(answers.most_recomputed, requests[id].prompt_length + answered - 1 - cached);
+    }
     for (const Progress& progress : report.progress) {
       answers.each[progress.id].add(progress);
       answers.accepted += static_cast<int>(progress.samples.size()) - 1;

@@ -34,7 +34,8 @@ struct Answers {
   int longest_run = 0;
   int preemptions = 0;
   int graphs = 0;
-  int cached = 0;  // prompt tokens that hit the prefix cache
+  int cached = 0;           // prompt tokens that hit the prefix cache
+  int most_recomputed = 0;  // tokens that had KV before a preemption, and were prefilled again after it
 };
 
 // Limits with enough KV blocks for every slot, so that nothing is preempted.
