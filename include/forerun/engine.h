@@ -114,7 +114,8 @@ struct EngineLoad {
   int waiting = 0;
   int blocks = 0;  // of the KV cache
   int used_blocks = 0;
-  int preemptions = 0;  // since the start
+  int preemptions = 0;     // since the start
+  bool is_saving = false;  // writes to `kv_dir` are pending; step() advances them, also without requests
 };
 
 class EngineParts;

@@ -57,13 +57,19 @@ bool EngineLoop::pump() {
   start_waiting();
   const bool has_requests = engine_.unfinished() > 0;
   for (Update& update : engine_.step()) deliver(std::move(update));
+  is_saving_ = engine_.load().is_saving;
   engine_.check_drafter();  // a Python drafter may have caught this thread's Ctrl-C
   return has_requests;
 }
 
 bool EngineLoop::wait_for_work(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, stop, [this] { return !submissions_.empty(); });
+  const auto has_submissions = [this] { return !submissions_.empty(); };
+  if (is_saving_) {
+    changed_.wait_for(lock, stop, std::chrono::milliseconds(10), has_submissions);
+  } else {
+    changed_.wait(lock, stop, has_submissions);
+  }
   return !stop.stop_requested();
 }
 

@@ -45,7 +45,8 @@ class EngineLoop {
   // Starts what fits, steps the engine and calls the sinks. Returns whether that ran a round. If another
   // thread is pumping, this only waits for it, at most 100 ms, so that the caller can check for signals.
   bool pump();
-  // Blocks until pump() has work. Returns false once `stop` is requested.
+  // Blocks until pump() has work: a submission, or more writes to the disk. Returns false once `stop` is
+  // requested.
   bool wait_for_work(const std::stop_token& stop);
 
   // The submitted sequences that have neither finished nor been cancelled.
@@ -87,7 +88,8 @@ class EngineLoop {
   std::map<RequestId, Route> routes_;
 
   const Policy policy_;
-  mutable std::mutex mutex_;  // never held during a callback, which may take Python's GIL
+  std::atomic<bool> is_saving_ = false;  // as of the last pump()
+  mutable std::mutex mutex_;             // never held during a callback, which may take Python's GIL
   std::condition_variable_any changed_;
   std::thread::id engine_user_;
   std::list<Submission> submissions_;  // oldest first

@@ -110,8 +110,12 @@ void Generator::require_same_on_all_ranks() const {
 EngineLoad Generator::load() const {
   const int blocks = limits_.blocks * core().replicas();
   const int waiting = core().total(&Scheduler::waiting);
-  return {core().unfinished() - waiting, waiting + requests_.queued(), blocks,
-          blocks - core().total(&Scheduler::free_blocks), core().total(&Scheduler::preemptions)};
+  return {core().unfinished() - waiting,
+          waiting + requests_.queued(),
+          blocks,
+          blocks - core().total(&Scheduler::free_blocks),
+          core().total(&Scheduler::preemptions),
+          core().has_disk_work()};
 }
 
 EngineParts::Prepared Generator::prepare(const Request& request, const std::stop_token& stop) const {

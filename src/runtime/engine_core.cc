@@ -25,7 +25,7 @@ EngineCore::~EngineCore() {
     StepReport unread;
     while (replicas_.disk() != nullptr && unread.disk_error.empty()) {
       transfer_between_rounds();
-      if (!replicas_.disk()->is_busy() && !planners_[0].scheduler.has_unsaved()) break;
+      if (!has_disk_work()) break;
       collect_disk_jobs(true, unread);
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a failed device only costs the cache
@@ -55,6 +55,10 @@ int EngineCore::total(int (Scheduler::*count)() const) const {
   return sum;
 }
 
+bool EngineCore::has_disk_work() {
+  return replicas_.disk() != nullptr && (replicas_.disk()->is_busy() || planners_[0].scheduler.has_unsaved());
+}
+
 StepReport EngineCore::step() {
   StepReport report;
   collect_disk_jobs(false, report);
@@ -72,8 +76,7 @@ void EngineCore::transfer_between_rounds() {
     for (bool has_saved = true; has_saved;) {
       const StepPlan plan = planners_[replica].scheduler.plan_transfers();
       has_saved = !plan.saves.empty();
-      if (plan.has_work())
-        replicas_.run_between_rounds(replica, plan);
+      if (plan.has_work()) replicas_.run_between_rounds(replica, plan);
     }
   }
 }

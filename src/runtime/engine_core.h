@@ -65,6 +65,7 @@ class EngineCore {
 
   int unfinished() const { return total(&Scheduler::unfinished); }
   int total(int (Scheduler::*count)() const) const;  // summed over the replicas
+  bool has_disk_work();                              // only later steps, or the destructor, finish it
   int replicas() const { return replicas_.size(); }
   const ModelRunner& runner() const { return replicas_.own(); }
 

@@ -90,12 +90,14 @@ def test_a_drafters_kv_returns_too(forerun, device, tmp_path):
     assert accepted(answers) > 20
 
 
-def test_preempted_requests_resume_with_the_same_bits(forerun, tiny, device):
+@pytest.mark.parametrize("name", few_sanitized(["llama", "gemma", "deepseek-v4", "qwen3.5"]))
+def test_preempted_requests_resume_with_the_same_bits(forerun, device, tmp_path, name):
+    model = save(MODELS[name](), tmp_path)
     requests = [conversation(seed, 20, max_tokens=70) for seed in range(6)]
     crowded = forerun.answers(
-        tiny, requests, "--device", device, "--kv-cache-tokens", 160, "--kv-host-gib", 1
+        model, requests, "--device", device, "--kv-cache-tokens", 160, "--kv-host-gib", 1
     )
-    assert outputs(crowded) == outputs(forerun.answers(tiny, requests, "--device", device))
+    assert outputs(crowded) == outputs(forerun.answers(model, requests, "--device", device))
 
 
 @pytest.mark.full_size
@@ -194,6 +196,15 @@ def test_a_folder_that_is_deleted_under_a_server_is_made_again(forerun, tiny, tm
         shutil.rmtree(tmp_path / "kv")
         server.post("/v1/completions", conversation(0))
     assert len(files_in(tmp_path / "kv")) == 4
+
+
+def test_an_idle_server_finishes_its_writes(forerun, tiny, tmp_path):
+    # With this context, only 5 writes start at a time, and one round fills all 160 blocks.
+    flags = ["--max-model-len", 80, "--max-batch", 40, "--prefill-chunk", 4096, "--kv-cache-tokens", 4096]
+    prompts = [conversation(seed)["prompt"] for seed in range(40)]
+    with Server(forerun, tiny, "--device", "cpu", "--kv-dir", tmp_path, *flags) as server:
+        server.post("/v1/completions", {"prompt": prompts, "max_tokens": 1})
+        wait_until(lambda: len(files_in(tmp_path)) == 160, seconds=30)
 
 
 def test_a_full_disk_gets_a_note(forerun, build, tiny, tmp_path):
