@@ -127,7 +127,7 @@ struct Admission {
   std::array<SnapshotPoint, kMaxSnapshotPoints> snapshot_points;
 };
 
-// Copies a finished request's recurrent state to the prefix cache.
+// Copies a finished or preempted request's recurrent state to the prefix cache.
 struct StateSave {
   int slot;
   int snapshot;
@@ -215,6 +215,11 @@ struct StepPlan {
   std::vector<double> row_prices;
   int lag = 0;  // tokens that the neural drafter must catch up on first
   bool is_probe = false;
+
+  // Whether the device has anything to do. Without sequences, such a plan is run between rounds.
+  bool has_work() const {
+    return !seqs.empty() || images.slice.count > 0 || !saves.empty() || !transfers.empty();
+  }
 };
 
 }  // namespace forerun
