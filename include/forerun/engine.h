@@ -15,7 +15,7 @@
 
 namespace forerun {
 
-// For a program that mpirun starts tensor * data * context times. See Engine::follow().
+// For a program that mpirun starts tensor * data * context * pipeline times. See Engine::follow().
 struct ParallelOptions {
   int tensor = 1;
   int data = 1;  // max_batch and kv_cache_tokens apply to each replica
@@ -23,6 +23,10 @@ struct ParallelOptions {
   std::optional<int> experts;     // by default 1, or all ranks if there are several replicas
   bool spreads_experts = false;   // makes `experts` default to all ranks
   std::string exchange = "auto";  // or "all-gather", "all-to-all", "low-latency", "fused"
+  int pipeline = 1;               // stages, which each have `tensor` ranks
+  // Ranks that shard each request's KV by position: some of the `tensor` ranks, or else as many in their
+  // place.
+  int decode_context = 1;
 };
 
 enum class PromptForm { kAny, kText, kChat };

@@ -74,6 +74,8 @@ class LLM:
         chat_template: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
+        decode_context_parallel_size: int = 1,
         data_parallel_size: int = 1,
         enable_expert_parallel: bool = False,
         revision: str | None = None,

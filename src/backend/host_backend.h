@@ -56,15 +56,9 @@ class HostBackend : public Backend {
     keep_best_keys(team, op, row, histogram);
   }
 
-  // Calls move(from_cell, to_cell) for every accepted node whose KV must move.
-  static void for_each_cell_move(const Batch& batch, DeviceSpan<Outcome> outcomes, auto move) {
-    for (int i = 0; i < batch.runs.size; ++i) {
-      const SequenceRows& run = batch.runs[i];
-      for_each_move(outcomes[i].path, outcomes[i].count, [&](int node, int depth) {
-        const DeviceSpan<int> blocks = batch.blocks[run.slot];
-        move(cell_of(blocks, run.cached + node), cell_of(blocks, run.cached + depth));
-      });
-    }
+  static void for_each_cell_move(const MoveKvOp& op, auto move) {
+    for (int i = 0; i < op.batch.runs.size; ++i)
+      op.shard.for_each_cell_move(op.batch, op.batch.runs[i], op.outcomes[i], move);
   }
 };
 

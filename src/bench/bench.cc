@@ -34,6 +34,8 @@ void check(const BenchOptions& options) {
   for (const int batch : options.batches) check_range("--batches", batch, 1, 1 << 20);
   if (options.workloads && wants_ranks(engine.parallel))
     fail("--workloads runs on one rank; leave out the parallelism flags, or use bench --url on a server");
+  if (engine.parallel.pipeline > 1)
+    fail("a pipeline's speed depends on its load; use bench --url on a server");
   check_range("--repeats", options.repeats, 1, 1000);
   check_range("--context", options.context, 1, 1 << 24);
   check_range("--max-prompts", options.max_prompts, 0, 1 << 30);
@@ -82,7 +84,8 @@ void size_expert_cache(const Model& model, const DraftModel* neural, const Engin
 BenchReport bench_local(const BenchOptions& options, const DeviceContext& device,
                         const ModelFolder& model_folder) {
   const Notify notify = notifier_of(options.engine);
-  const auto& [backend, ranks] = device;
+  Backend* const backend = device.backend.get();
+  const bool has_ranks = device.ranks != nullptr;
   const std::filesystem::path& folder = model_folder.path;
   const DecoderConfig& config = model_folder.spec.config;
   check_range("--max-model-len", options.engine.max_model_len, 2, config.max_length);
@@ -114,7 +117,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
   }
 
   std::unique_ptr<DraftModel> random_drafter;
-  if (ranks) {
+  if (has_ranks) {
     notify("with ranks, only rounds are timed; bench --url compares servers with any drafter");
   } else if (wants_random_drafter(options)) {
     random_drafter = make_random_drafter(options.engine, model, loaded.tensors());
@@ -125,7 +128,7 @@ BenchReport bench_local(const BenchOptions& options, const DeviceContext& device
 
   size_expert_cache(model, neural, options.engine);
   report.costs = measure_round_costs(model, options);
-  if (ranks) return report;
+  if (has_ranks) return report;
   const HostWeights* host = backend->host_weights();
   const HostWeights::CacheCounts before = host != nullptr ? host->cache_counts() : HostWeights::CacheCounts{};
   const bool sweeps = !options.batches.empty();
@@ -169,7 +172,7 @@ BenchReport run_bench(const BenchOptions& options) {
   if (!device.ranks && !options.exchanges.empty())
     fail("--exchanges needs ranks; add --ep, and run it with mpirun");
   BenchReport report;
-  sources.load(device.ranks.get(), [&](const EngineOptions& local) {
+  sources.load(device, [&](const EngineOptions& local) {
     BenchOptions own = options;
     own.engine = local;
     report = bench_local(own, device, shape ? ModelFolder{{}, *shape} : open_model_folder(local.model));

@@ -94,7 +94,7 @@ class RoundTimer {
   void download_expert_count(int index) {
     if (model_.info().moe_layers == 0) return;
     const DeviceSpan<std::uint32_t> counter =
-        model_.stack().moe_layers()[0]->touched(core_.runner().memory().activations.workspace);
+        model_.stack().moe_layers()[0]->touched(core_.runner().memory().lanes[0].activations.workspace);
     model_.backend().download(expert_counts() + index, counter.data, sizeof(std::uint32_t));
   }
 
@@ -116,7 +116,8 @@ class RoundTimer {
                   .max_length = context_ + 2 * rounds_,  // with room for drafts that are right by chance
                   .prefill_chunk = options.engine.prefill_chunk.value_or(std::min(
                       largest_chunk(model_), std::max(context_, model_.backend().traits().prefill_chunk))),
-                  .drafts = {nodes, batch * nodes}};
+                  .drafts = {nodes, batch * nodes},
+                  .kv_shards = model_.rank_layout().dcp};
     const double blocks = static_cast<double>(batch) * (limits.blocks_per_sequence() + 1);
     const double bytes = round_bytes(
         model_, nullptr, limits, static_cast<int>(std::min(blocks, 1.0 * kMaxCacheTokens / kBlockTokens)));

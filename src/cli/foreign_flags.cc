@@ -118,12 +118,14 @@ constexpr ForeignFlag kForeignFlags[] = {
     // Several GPUs.
     {"-tp", kValue, "", kRename, "--tp"},
     {"-dp", kValue, "", kRename, "--dp"},
+    {"-pp", kValue, "", kRename, "--pp"},
+    {"-dcp", kValue, "", kRename, "--dcp"},
     {"-pcp", kValue, "", kRename, "--cp"},
     {"-ep", kNothing, "", kRename, "--enable-expert-parallel"},
-    {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes -ts --tensor-split", kValue, "1", kAccept},
+    {"--nnodes -ts --tensor-split", kValue, "1", kAccept},
     {"-sm --split-mode", kValue, "none layer", kAccept},
-    {"-pp --pipeline-parallel-size -dcp --decode-context-parallel-size --nnodes -sm --split-mode -ts --tensor-split "
-     "--rpc", kValue, "", kRefuse, "split the model with --tp N, under mpirun -n N"},
+    {"--nnodes -sm --split-mode -ts --tensor-split "
+     "--rpc", kValue, "", kRefuse, "split the model with --tp N or --pp N, under mpirun -n N"},
     {"--distributed-executor-backend", kValue, "", kAccept},
 
     // Sampling. The samplers that Forerun lacks are accepted with the values that turn them off.

@@ -113,6 +113,10 @@ void add_rank_flags(CLI::App& command, ParallelOptions& options) {
                      "Under mpirun: ranks that split heads and MLPs");
   command.add_option("--dp,--data-parallel-size", options.data, "Replicas, each with its own requests");
   command.add_option("--cp,--prefill-context-parallel-size", options.context, "Ranks that split prompts");
+  command.add_option("--pp,--pipeline-parallel-size", options.pipeline,
+                     "Stages, each with a range of the layers");
+  command.add_option("--dcp,--decode-context-parallel-size", options.decode_context,
+                     "Ranks that shard each request's KV");
   command.add_option("--ep,--expert-parallel-size", options.experts,
                      "Groups that the experts are divided into");
   command.add_flag("--enable-expert-parallel", options.spreads_experts, "One group of experts for each rank");

@@ -7,15 +7,18 @@ namespace forerun {
 
 // The sizes of tensor, data, context and expert parallelism. In attention, a rank's number is (replica * cp +
 // context rank) * tp + tensor rank. In MoE layers, it is expert-parallel rank * expert_split() + its slice of
-// each expert.
+// each expert. With pipeline stages, all that describes one stage.
 struct RankLayout {
   int tp = 1;
   int dp = 1;
   int cp = 1;
   int ep = 1;
+  int pp = 1;
+  int dcp = 1;  // consecutive ranks that shard the KV: some of the `tp`, or else in place of the `cp`
 
-  int ranks() const { return tp * dp * cp; }
-  int replica_ranks() const { return tp * cp; }
+  int all_ranks() const { return pp * ranks(); }
+  int ranks() const { return dp * replica_ranks(); }
+  int replica_ranks() const { return (tp > 1 ? tp : dcp) * cp; }
   int expert_split() const { return ranks() / ep; }  // the ranks over which each expert is sharded
 };
 

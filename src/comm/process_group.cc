@@ -33,7 +33,9 @@ class StagedLink final : public Link {
 
  private:
   static std::size_t end_of(std::span<const Extent> extents) {
-    return extents.back().offset + extents.back().bytes;
+    std::size_t end = 0;
+    for (const auto& [offset, bytes] : extents) end = std::max(end, offset + bytes);
+    return end;
   }
 
   Backend& backend_;
@@ -80,6 +82,22 @@ std::vector<ProcessGroup::Rows> ProcessGroup::slabs(int rows) const {
   std::vector<Rows> parts(size());
   for (int i = 0; i < size(); ++i) parts[i] = {i * rows, rows};
   return parts;
+}
+
+void ProcessGroup::shift(Matrix sent, Matrix received) const {
+  std::vector<Rows> to(size());
+  std::vector<Rows> from(size());
+  to[(rank() + 1) % size()].count = sent.rows;
+  from[(rank() + size() - 1) % size()].count = received.rows;
+  if (sent.rows + received.rows > 0) all_to_all(sent, to, received, from);
+}
+
+void ProcessGroup::broadcast(void* data, std::size_t bytes) const {
+  std::vector<Extent> sent(size());
+  std::vector<Extent> received(size());
+  for (int other = 1; other < size() && rank() == 0; ++other) sent[other].bytes = bytes;
+  if (rank() > 0) received[0].bytes = bytes;
+  link().all_to_all(data, sent, data, received);
 }
 
 void ProcessGroup::all_reduce(const AllReduceScratch& memory, Matrix out, Write write) const {

@@ -38,6 +38,10 @@ class ProcessGroup {
                   const std::vector<Rows>& received) const;
   std::vector<Rows> slabs(int rows) const;  // consecutive ranges of `rows` rows, one for each rank
 
+  // Sends to the next rank, and receives from the one before. Either matrix may have no rows.
+  void shift(Matrix sent, Matrix received) const;
+  void broadcast(void* data, std::size_t bytes) const;  // from rank 0
+
   // Sums every rank's memory.part into `out`, always in rank order.
   void all_reduce(const AllReduceScratch& memory, Matrix out, Write write) const;
 

@@ -65,6 +65,7 @@ Ranks::Ranks(Backend& backend, std::unique_ptr<Peers> world, RankLayout layout, 
       is_direct_(std::ranges::max(world_->gather(sharers)) == 1),
       tensor_(group(rank() / layout.tp, layout.tp)),
       context_(group(rank() / layout.replica_ranks() * layout.tp + rank() % layout.tp, layout.cp)),
+      kv_shards_(group(rank() / layout.dcp, layout.dcp)),
       replica_(group(rank() / layout.replica_ranks(), layout.replica_ranks())),
       experts_(backend, world_->split(0), is_direct_),
       fetched_(backend) {}

@@ -30,7 +30,8 @@ void require_same(Peers& world, const std::string& facts);
 // retry is possible, and the message is thrown as an Error.
 std::optional<std::string> try_together(Peers& world, const std::function<void()>& load);
 
-// This process's rank and its process groups. All ranks must make the same calls, except where noted.
+// This process's rank and its process groups, within its pipeline stage. All ranks must make the same calls,
+// except where noted.
 class Ranks {
  public:
   // `sharers` is the number of ranks, this one included, that share the back end's memory.
@@ -42,6 +43,7 @@ class Ranks {
 
   const ProcessGroup& tensor() const { return tensor_; }
   const ProcessGroup& context() const { return context_; }
+  const ProcessGroup& kv_shards() const { return kv_shards_; }
   const ProcessGroup& experts() const { return experts_; }
   // The process group whose batch equals this rank's. Only its ranks join its collectives.
   const ProcessGroup& batch_group(bool is_split) const { return is_split ? tensor_ : replica_; }
@@ -49,7 +51,6 @@ class Ranks {
   // Ranks that share a device each count an equal part of its memory. These give the smallest such part.
   std::size_t free_memory() const;
   std::size_t total_memory() const;
-  int host_sharers() const { return is_one_host_ ? world_->size() : 1; }
   // The minimum and maximum over all ranks, whose shards may be unequal. For loading only, not for rounds.
   template <class T>
   T min_over_ranks(T own) const {
@@ -104,6 +105,7 @@ class Ranks {
   bool is_direct_;  // no two ranks share a device
   ProcessGroup tensor_;
   ProcessGroup context_;
+  ProcessGroup kv_shards_;
   ProcessGroup replica_;
   ProcessGroup experts_;
   Downloader fetched_;

@@ -87,7 +87,7 @@ class AssistantDrafter final : public NeuralDrafter {
     backend_.enqueue(BuildRootBatchOp{level.batch, seen, rotated_});
     const Forward f{model_.stack, workspace_, proposal.caches, seen};
     f.fill_rope_tables(rotated_.first(rows));
-    f.map_to_window_blocks();
+    f.map_to_own_blocks();
 
     backend_.enqueue(EmbedOp{*model_.target.embedding(), seen.rows, embedded});
     backend_.enqueue(ScaleAddOp{embedded, model_.target.info().embedding_scale, embedded, 0});

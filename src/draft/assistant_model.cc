@@ -58,15 +58,22 @@ AssistantModel::AssistantModel(const Model& model, AssistantConfig config, Tenso
     : target(model),
       shape(config.shape),
       clusters(config.clusters),
-      stack({.int8_kv = model.options().int8_kv, .max_window = options.max_window}),
+      stack({.kv_shards = model.stack().options().kv_shards,
+             .kv_group = model.stack().options().kv_group,
+             .int8_kv = model.options().int8_kv,
+             .max_window = options.max_window}),
       input(make_fusion(Builder(stack), "pre_projection", shape.hidden, 2, target.info().hidden)),
       final_norm(Builder(stack) / "model.norm", shape.norm),
       output(Builder(stack), "post_projection", target.info().hidden, shape.hidden) {
   if (target.splits_head())
     fail("an assistant reads the model's whole KV, which --tp cuts; use --draft self or lookup");
   const Builder b(stack);
-  for (int i = 0; i < shape.num_layers; ++i)
-    config.shape.layers[i].attention.shared_kv = target.stack().stats().attention[config.layers_read[i]].kv;
+  const std::vector<AttentionStats>& own = target.stack().stats().attention;
+  for (int i = 0; i < shape.num_layers; ++i) {
+    const auto index = config.layers_read[i] - (std::ssize(target.info().attention) - std::ssize(own));
+    if (index < 0) fail("the assistant reads KV that the last pipeline stage lacks; use a smaller --pp");
+    config.shape.layers[i].attention.shared_kv = own[index].kv;
+  }
   layers = make_gemma4_layers(b, config.shape);
   if (clusters.experts > 0)
     centroids = std::make_unique<Linear>(b, "masked_embedding.centroids", clusters.experts, shape.hidden,

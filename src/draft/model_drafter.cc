@@ -58,7 +58,12 @@ class SelfDrafter : public NeuralDrafter {
       end_of_level_ = first_of_level_ + batch.rows.size;
     }
     model_.forward(batch, caches, activations_, {});
-    backend_.enqueue(top_k_op(sequences, batch, logits_, numbers_));
+    const DraftTopKOp top_k = top_k_op(sequences, batch, logits_, numbers_);
+    if (model_.is_last_stage()) backend_.enqueue(top_k);
+    // Every stage grows the trees, since it lays out the next level's batch from them.
+    if (const Pipeline* pipeline = model_.pipeline())
+      pipeline->ring().broadcast(top_k.drafts.data,
+                                 sizeof(DraftToken) * top_k.drafts.width * batch.rows.size);
   }
 
   const Model& model_;
@@ -145,7 +150,8 @@ class WholeModel final : public DraftModel {
   }
 
   DraftProfile profile() const override {
-    DraftProfile profile = autoregressive_profile(target_, model_.info(), model_.step_bytes());
+    DraftProfile profile =
+        autoregressive_profile(target_, model_.info(), static_cast<std::size_t>(model_.step_cost()));
     profile.reads = is_self_ ? 0 : rows_to_read(target_.backend());
     return profile;
   }
@@ -181,7 +187,7 @@ std::size_t self_drafter_bytes(const Model& target, Precision precision) {
   const RankLayout layout = target.rank_layout();
   const std::int64_t parameters = (info.dense_parameters + info.head_parameters()) / layout.tp +
                                   info.experts * info.expert_parameters / layout.ranks();
-  return parameters / kGroupInputs * group.bytes();
+  return parameters / target.stages() / kGroupInputs * group.bytes();
 }
 
 std::unique_ptr<DraftModel> make_model_drafter(const Model& target, const DecoderSpec& spec, Tensors& tensors,

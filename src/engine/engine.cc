@@ -16,7 +16,7 @@ std::unique_ptr<EngineParts> load_parts(const EngineOptions& options) {
   const auto device = std::make_shared<DeviceContext>(
       open_device(options, [&] { return sources.spec(); }, notifier_of(options)));
   std::unique_ptr<EngineParts> parts;
-  sources.load(device->ranks.get(), [&](const EngineOptions& local) {
+  sources.load(*device, [&](const EngineOptions& local) {
     if (std::optional<PoolingSpec> spec = read_pooling_spec(local, notifier_of(local))) {
       parts = std::make_unique<Pooler>(local, *std::move(spec), device);
     } else {

@@ -39,7 +39,7 @@ Generator::Generator(EngineOptions local, const std::shared_ptr<DeviceContext>& 
   loaded_.load_drafter();
   const DraftModel* neural = loaded_.neural();
   max_depth_ = deepest_of(neural);
-  tree_ = static_tree(options_.tree, max_depth_);
+  if (loaded_.model().is_last_stage()) tree_ = static_tree(options_.tree, max_depth_);
   limits_ = choose_limits(loaded_.model(), neural, options_, notify_);
   const HostTier host = choose_host_tier(loaded_.model(), neural, options_, limits_);
   limits_.tiers = host.limits;
@@ -83,7 +83,8 @@ void Generator::create_core() {
 }
 
 void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner) {
-  if (device_->ranks) fail("weights cannot be updated on several ranks; save them and start again");
+  if (device_->world() != nullptr)
+    fail("weights cannot be updated on several ranks; save them and start again");
   if (owner == WeightsOf::kDrafter && !loaded_.drafter_folder())
     fail("the drafter \"{}\" has no weights of its own to update; start the engine with a trained one",
          info_.drafter);
@@ -99,25 +100,27 @@ void Generator::update_weights(std::vector<NamedTensor> tensors, WeightsOf owner
 }
 
 void Generator::require_same_on_all_ranks() const {
-  if (!device_->ranks) return;
+  if (device_->world() == nullptr) return;
+  // Only the last pipeline stage has a trained drafter.
+  const std::string drafter =
+      device_->pipeline && !loaded_.drafts_itself() ? "of the last stage" : info_.drafter;
+  if (device_->pipeline && device_->ranks)
+    require_same(device_->ranks->world(), "the drafter " + info_.drafter);
   require_same(
-      device_->ranks->world(),
+      *device_->world(),
       fmt::format("the model {}, quantisation {}, the KV cache type {}, the drafter {}, a batch of {}, "
                   "{} tokens, chunks of {}, {} blocks, {} nodes and image tiles of {} tokens",
-                  loaded_.fingerprint(), options_.quant, options_.kv_cache_dtype, info_.drafter,
-                  limits_.max_batch, limits_.max_length, limits_.prefill_chunk, limits_.blocks,
-                  limits_.drafts.max_nodes, limits_.images.tile_rows));
+                  loaded_.fingerprint(), options_.quant, options_.kv_cache_dtype, drafter, limits_.max_batch,
+                  limits_.max_length, limits_.prefill_chunk, limits_.blocks, limits_.drafts.max_nodes,
+                  limits_.images.tile_rows));
 }
 
 EngineLoad Generator::load() const {
   const int blocks = limits_.blocks * core().replicas();
+  const int used = blocks - core().total(&Scheduler::free_blocks);
   const int waiting = core().total(&Scheduler::waiting);
-  return {core().unfinished() - waiting,
-          waiting + requests_.queued(),
-          blocks,
-          blocks - core().total(&Scheduler::free_blocks),
-          core().total(&Scheduler::preemptions),
-          core().has_disk_work()};
+  return {core().unfinished() - waiting, waiting + requests_.queued(),          blocks * limits_.kv_shards,
+          used * limits_.kv_shards,      core().total(&Scheduler::preemptions), core().has_disk_work()};
 }
 
 EngineParts::Prepared Generator::prepare(const Request& request, const std::stop_token& stop) const {

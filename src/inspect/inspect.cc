@@ -73,7 +73,7 @@ std::string inspect(const EngineOptions& options) {
   const DeviceContext device{
       choose_backend(options, [&](const std::string& message) { notes += "note: " + message + '\n'; })};
   std::string report;
-  Sources(options, {.drafter = true}).load(nullptr, [&](const EngineOptions& local) {
+  Sources(options, {.drafter = true}).load({}, [&](const EngineOptions& local) {
     report = inspect_local(local, device, notes);
   });
   return report;

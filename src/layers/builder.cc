@@ -19,6 +19,7 @@ Builder Builder::operator/(std::string_view module) const {
 Builder Builder::layer(int index) const {
   Builder inner = *this / "model.layers" / index;
   inner.layer_ = index;
+  stats().layers.push_back({.reads_from = index});
   return inner;
 }
 
@@ -48,7 +49,16 @@ void Builder::on_load(std::function<void(WeightLoader&)> load) const {
       });
 }
 
+void Builder::count_parameters(std::int64_t parameters) const {
+  if (layer_ >= 0) stats().layers.back().parameters += parameters;
+}
+
+void Builder::reads_layer(int index) const {
+  if (layer_ >= 0) stats().layers.back().reads_from = std::min(stats().layers.back().reads_from, index);
+}
+
 void Builder::count_dense(const WeightPtr& weight, std::int64_t parameters) const {
+  count_parameters(parameters);
   if (!is_counted_) return;
   stack_->dense_weights_.push_back(&weight);
   stats().dense_parameters += parameters;

@@ -33,6 +33,10 @@ class Builder {
 
   // LayerStack::load() calls `load` later, so it must not refer to the constructor's arguments.
   void on_load(std::function<void(WeightLoader&)> load) const;
+  void count_parameters(std::int64_t parameters) const;  // of the decoder's layer
+  // Keeps the decoder's layer in one pipeline stage with an earlier one.
+  void reads_layer(int index) const;
+  void reads_previous_layer() const { reads_layer(layer_ - 1); }
   void count_dense(const WeightPtr& weight, std::int64_t parameters) const;
   void add_moe(const Moe& moe) const { stack_->moe_layers_.push_back(&moe); }
   // Registers an embedding. In a quantised copy of a model, returns the original's to share; else null.

@@ -16,6 +16,8 @@ struct CacheSizes {
   int blocks_per_slot = 0;
   int window_blocks = 0;
   int snapshots = 0;
+  // Sharded caches have 1 / shard.count of `blocks`, and spare cells.
+  KvShard shard;
 };
 
 // The cache of DeepSeek-V4's layers of one compression ratio. Each table has the cells of all those layers.
@@ -42,7 +44,12 @@ struct Caches {
   DeviceTable<int> window_blocks;  // the block tables of the sliding-window layers whose KV expires
   RecurrentCache recurrent;        // the states of all recurrent layers, for snapshots; it has no shape
 
-  std::vector<CacheRegion> regions;  // where the prefix cache's entries lie
+  KvShard shard;
+  DeviceTable<int> shard_blocks;  // the block tables of the sharded caches
+
+  // Where the prefix cache's entries lie. A region has blocks of kBlockTokens cells.
+  std::vector<CacheRegion> regions;
+  std::vector<CacheRegion> sharded_regions;
 };
 
 // Where one layer's KV lies.
@@ -51,6 +58,7 @@ struct KvLocation {
   int layer = 0;
   // The layer has blocks of its own, which the scheduler frees once they have left the sliding window.
   bool expires = false;
+  bool is_sharded = false;  // see KvShard
 };
 
 // One cache for all layers of equal shape, so that one launch commits them all.
@@ -72,6 +80,7 @@ struct PagedKvCache final : Cache {
   struct Shape {
     Heads heads;
     bool expires;
+    bool is_sharded;
     bool operator==(const Shape&) const = default;
   } shape;
 
@@ -83,6 +92,7 @@ struct PagedKvCache final : Cache {
 struct MlaCache final : Cache {
   struct Shape {
     int cell_width;
+    bool is_sharded = false;
     bool operator==(const Shape&) const = default;
   } shape;
 

@@ -70,6 +70,8 @@ CompressedKv::CompressedKv(const Builder& b, const CompressedKvConfig& c, const 
   check_mla_support(b, c.shape);
   if (const int cp = b.options().layout.cp; cp > 1)
     b.refuse_layout(fmt::format("--cp is {}, but compressed attention takes its tokens in order", cp));
+  if (b.options().kv_shards > 1)
+    b.refuse_layout("--dcp cannot shard this model's KV: it is compressed from neighbouring tokens");
   if (c.ratio > 0) declare_compressors(b, norm.size);
   const int inputs = c.ratio > 0 ? compressors_.back().first_input + 2 * compressors_.back().values() : 0;
   if (c.ratio > 0) inputs_ = b.f32("compressor inputs", inputs);

@@ -10,6 +10,8 @@ Workspace::Workspace(Arena& arena, const LayerStack& stack, const PassSizes& siz
   for (const auto& maker : stack.scratch_) scratch_.push_back(maker.make(allocator));
   if (stack.stats().expiring_window() > 0)
     windowed = {.rows = arena.span<Row>(sizes.rows), .near_cells = arena.table<int>(sizes.rows, kNearKeys)};
+  if (stack.stats().shards_kv())
+    sharded = std::make_unique<ShardedKv>(arena, stack.backend(), stack.options(), stack.stats(), sizes.rows);
   const Ranks* ranks = stack.options().ranks;
   if (ranks == nullptr) return;
   all_reduce = {arena, sizes.rows, sizes.hidden, ranks->layout().ranks()};
@@ -48,7 +50,8 @@ void Forward::fill_rope_tables(DeviceSpan<Row> rows) const {
   }
 }
 
-void Forward::map_to_window_blocks() const {
+void Forward::map_to_own_blocks() const {
+  if (workspace.sharded) workspace.sharded->lay_out(batch, caches);
   if (workspace.windowed.rows.size > 0) enqueue(MapToWindowBlocksOp{batch, in_window_blocks(batch)});
 }
 

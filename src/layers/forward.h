@@ -6,6 +6,7 @@
 
 #include "layers/context_parallel.h"
 #include "layers/layer_stack.h"
+#include "layers/sharded_kv.h"
 
 // What layers work with during a forward pass.
 namespace forerun {
@@ -53,6 +54,7 @@ class Workspace {
   Batch windowed;                 // see Forward::in_window_blocks()
   AllReduceScratch all_reduce;
   std::optional<ContextParallel> context;
+  std::unique_ptr<const ShardedKv> sharded;  // null unless a layer's KV is sharded
 
  private:
   std::vector<std::shared_ptr<void>> scratch_;
@@ -80,6 +82,7 @@ struct Forward {
   // one with those of the sliding windows. Null if the round has no such image.
   const Batch* whole_images = nullptr;
   const Batch* windowed_whole_images = nullptr;
+  Matrix embedded;  // the input of layer 0, for DecoderConfig::rereads_embedding
 
   void enqueue(const Op& op) const { stack.enqueue(op); }
   Ranks* ranks() const { return stack.options().ranks; }
@@ -95,11 +98,12 @@ struct Forward {
   const Batch& attended_batch() const { return visible != nullptr ? *visible : batch; }
   // The same batch, with its cells in the blocks of the sliding-window layers whose KV expires.
   Batch in_window_blocks(Batch own) const;
+  ShardedKv::View in_shard() const { return workspace.sharded->view(batch, caches); }
 
   // Call these before the first layer. begin_pass() tells the other ranks that MoE collectives follow.
   void begin_pass(Pass::Kind kind) const;
   void fill_rope_tables(DeviceSpan<Row> rows) const;
-  void map_to_window_blocks() const;
+  void map_to_own_blocks() const;  // of the sliding windows, and of a KvShard
 
   // After verification: commits every cache.
   void commit(DeviceSpan<Outcome> outcomes) const;

@@ -72,10 +72,20 @@ std::unique_ptr<GroupRmsNorm> norm_of_all_heads(const Builder& b, const GqaConfi
       b, GroupNormConfig{{own.whole, c.qk_norm->epsilon}, 1, own, HeadOrder(c).rows(c.heads.head_dim)});
 }
 
-KvLocation declare_kv(const Builder& b, Heads heads, int window) {
-  const bool expires = window > 0 && window < b.options().expire_windows_below;
-  const Cache& cache = b.add_to_cache<PagedKvCache>({heads, expires});
-  return {cache.index, cache.layers - 1, expires};
+// A sliding window is small, so it is never sharded.
+KvLocation declare_kv(const Builder& b, Heads heads, const GqaConfig& c) {
+  const BuildOptions& options = b.options();
+  const bool expires = c.window > 0 && c.window < options.expire_windows_below;
+  const bool is_sharded = options.kv_shards > 1 && !expires;
+  if (const int tp = options.layout.tp; is_sharded && tp > 1 && tp % (c.heads.kv * options.kv_shards) != 0)
+    b.refuse_layout(
+        fmt::format("--dcp {} needs as many ranks with the same KV head, and --tp {} has {} for each of "
+                    "the model's {}",
+                    options.kv_shards, tp, std::max(tp / c.heads.kv, 1), c.heads.kv));
+  if (is_sharded && c.has_sinks && options.layout.tp > 1)
+    b.refuse_layout("--dcp works on a model with attention sinks only without --tp");
+  const Cache& cache = b.add_to_cache<PagedKvCache>({heads, expires, is_sharded});
+  return {cache.index, cache.layers - 1, expires, is_sharded};
 }
 
 }  // namespace
@@ -92,7 +102,7 @@ GqaAttention::GqaAttention(const Builder& b, const GqaConfig& c)
       owns_kv_(!c.shared_kv),
       has_output_gate_(c.has_output_gate),
       sees_whole_images_(c.sees_whole_images),
-      kv_(c.shared_kv ? *c.shared_kv : declare_kv(b, heads_, c.window)),
+      kv_(c.shared_kv ? *c.shared_kv : declare_kv(b, heads_, c)),
       qkv_(b, qkv_parts(c, query_heads_, kv_heads_), c.input_vectors * c.hidden, qkv_options(c)),
       output_(b, c.names.output, c.hidden, query_heads_ * heads_.head_dim, {.bias = c.output_bias}),
       all_queries_norm_(norm_of_all_heads(b / c.names.query_norm, c, query_heads_)),
@@ -128,6 +138,11 @@ GqaAttention::Buffers GqaAttention::make_buffers(const ScratchAllocator& allocat
     heads.stride = backend.head_stride(heads);
     projected = std::max(projected, layer.projected_width);
     queries = std::max(queries, heads.queries * heads.stride);
+    if (const BuildOptions& options = allocator.stack.options();
+        layer.kv.is_sharded && options.layout.tp > 1) {
+      heads.queries *= options.kv_shards;  // it attends for the heads of all those ranks
+      backend.head_stride(heads);
+    }
     scratch_bytes = std::max(scratch_bytes, backend.attention_scratch_bytes(heads, space));
   }
   space.scratch = allocator.arena.raw(scratch_bytes);
@@ -177,8 +192,8 @@ void GqaAttention::operator()(const Forward& f, const LinearInput& in, Output ou
   if (temperature_beta_ != 0)
     f.enqueue(ScaleQueriesOp{f.batch.rows, temperature_beta_, temperature_period_,
                              projected.columns(0, attended.cols)});
-  f.enqueue(RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored, in_own_blocks(f.batch),
-                             queries});
+  f.enqueue(RopeAndStoreKvOp{projected, rotary(f.workspace.rotations[rope_]), stored,
+                             kv_.is_sharded ? f.in_shard().batch : in_own_blocks(f.batch), queries});
   if (const ContextParallel* context = f.context(); context != nullptr && owns_kv_) {
     stored.heads.queries = 0;
     const Matrix all_kv = context->gather(projected, attended.cols, 2 * heads_.kv * heads_.head_dim);
@@ -187,8 +202,14 @@ void GqaAttention::operator()(const Forward& f, const LinearInput& in, Output ou
   }
   if (f.only_fills_caches) return;
   const Batch* widened = kv_.expires ? f.windowed_whole_images : f.whole_images;
-  const Batch seen = sees_whole_images_ && widened != nullptr ? *widened : in_own_blocks(f.attended_batch());
-  f.enqueue(AttentionOp{queries, cache(f), seen, buffers.space, attended});
+  const bool is_widened = sees_whole_images_ && widened != nullptr;
+  const AttentionOp attention{queries, cache(f), is_widened ? *widened : in_own_blocks(f.attended_batch()),
+                              buffers.space, attended};
+  if (kv_.is_sharded) {
+    f.workspace.sharded->attend(attention, f.workspace.sharded->view(f.batch, f.caches, is_widened));
+  } else {
+    f.enqueue(attention);
+  }
   if (has_output_gate_) f.enqueue(SigmoidGateOp{attended, projected, projected.cols - attended.cols, 1});
   output_(f, attended, out);
 }

@@ -11,7 +11,7 @@ ImageInput::ImageInput(Arena& arena, const ImageInputConfig& config, int max_row
 
 void ImageInput::find_rows(Forward& f, const ImageRows& images) {
   features_ = images.features;
-  f.enqueue(FindImageRowsOp{images, f.batch, config_.stand_in, found_});
+  replace_placeholders(f, images);
   if (!config_.is_bidirectional) return;
   // The result has no prefill_rows, since a GPU's kernel for those expects consecutive positions.
   const auto widen = [&](const Batch& batch, Batch& own) {
@@ -23,6 +23,7 @@ void ImageInput::find_rows(Forward& f, const ImageRows& images) {
     return &own;
   };
   f.whole_images = widen(f.batch, widened_);
+  if (f.workspace.sharded) f.workspace.sharded->lay_out(widened_, f.caches, true);
   if (f.workspace.windowed.rows.size > 0)
     f.windowed_whole_images = widen(f.in_window_blocks(f.batch), windowed_);
 }

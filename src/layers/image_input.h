@@ -21,7 +21,11 @@ class ImageInput {
 
   const ImageInputConfig& config() const { return config_; }
 
-  // Call it after Forward::map_to_window_blocks(), and before anything reads the tokens. `f` then points into
+  // The part of find_rows() that gives the placeholders tokens which the embedding has.
+  void replace_placeholders(const Forward& f, const ImageRows& images) const {
+    f.enqueue(FindImageRowsOp{images, f.batch, config_.stand_in, found_});
+  }
+  // Call it after Forward::map_to_own_blocks(), and before anything reads the tokens. `f` then points into
   // this object.
   void find_rows(Forward& f, const ImageRows& images);
   // Replaces the placeholders' embeddings if `layers` is 0. After that many layers, it adds a deepstack part.

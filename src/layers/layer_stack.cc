@@ -26,11 +26,6 @@ void LayerStack::load(Backend& backend, Tensors& tensors, const WeightOptions& o
   bytes_ = loader.pack_all(options_.ranks);
 }
 
-bool LayerStack::can_refit() const {
-  return (options_.ranks != nullptr ? options_.ranks->max_over_ranks(refittable_.size())
-                                    : refittable_.size()) > 0;
-}
-
 void LayerStack::refit(const Importances& importances) {
   for (auto& [handle, source, kind, layer] : std::exchange(refittable_, {})) {
     const auto found = importances.find(handle->get());
@@ -93,6 +88,8 @@ Caches LayerStack::allocate_caches(Arena& arena, const CacheSizes& sizes) const 
   }
   if (stats_.expiring_window() > 0)
     caches.window_blocks = arena.table<int>(sizes.slots, sizes.blocks_per_slot);
+  if (caches.shard = sizes.shard; sizes.shard.count > 1)
+    caches.shard_blocks = arena.table<int>(sizes.slots, sizes.blocks_per_slot / sizes.shard.count);
   for (const auto& cache : caches_) cache->allocate(arena, *backend_, sizes, caches);
   return caches;
 }

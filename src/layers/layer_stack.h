@@ -24,6 +24,13 @@ struct BuildOptions {
   RankLayout layout = ranks != nullptr ? ranks->layout() : RankLayout{};
   int rank = ranks != nullptr ? ranks->rank() : 0;
 
+  // Decode context parallelism: the ranks over which the layers' KV is sharded. A drafter's own KV is not.
+  int kv_shards = 1;
+  const ProcessGroup* kv_group = nullptr;
+
+  int first_layer = 0;  // a pipeline stage builds only its own layers
+  int end_layer = INT32_MAX;
+
   bool int8_kv = false;
   int expire_windows_below = 0;          // sliding windows narrower than this free old KV blocks
   std::optional<int> context;            // --max-model-len, by which LongRoPE chooses its frequencies
@@ -47,8 +54,7 @@ class LayerStack {
   // Reads and packs the declared weights. The functions below may be called only afterwards.
   void load(Backend& backend, Tensors& tensors, const WeightOptions& options);
 
-  // Whether any rank has kept weights for refit(). All ranks must call it together.
-  bool can_refit() const;
+  bool can_refit() const { return !refittable_.empty(); }  // load() has kept weights for refit()
   // Quantises those weights again, with the least error for inputs of these importances.
   void refit(const Importances& importances);
 

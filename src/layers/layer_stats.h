@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -29,8 +30,15 @@ struct AttentionStats {
   }
 };
 
+// One of a decoder's layers, for the division into pipeline stages.
+struct LayerFacts {
+  std::int64_t parameters = 0;
+  int reads_from = 0;  // it reads the KV or the selected keys of layers from this one on
+};
+
 // What sizing, scheduling and benchmarks know of a model's layers. The layers add to it as they are declared.
 struct LayerStats {
+  std::vector<LayerFacts> layers;
   std::vector<AttentionStats> attention;
   int recurrent_layers = 0;
   double state_bytes = 0;  // of the recurrent layers, for one request
@@ -42,6 +50,10 @@ struct LayerStats {
   std::int64_t dense_parameters = 0;   // of all matrices but the routed experts
 
   std::int64_t active_parameters() const { return dense_parameters + top_k * expert_parameters; }
+
+  bool shards_kv() const {
+    return std::ranges::any_of(attention, [](const AttentionStats& layer) { return layer.kv.is_sharded; });
+  }
 
   // The widest sliding window whose blocks are freed behind it, or 0.
   int expiring_window() const {

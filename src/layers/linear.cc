@@ -140,7 +140,7 @@ Matrix Linear::operator()(const Forward& f, const LinearInput& in, Matrix buffer
   return buffer.first(in.rows());
 }
 
-Embedding::Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, int width) {
+Embedding::Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, Slice width) {
   if (const WeightPtr* shared = b.share_embedding(b.name(module), table_)) {
     table_ = *shared;
     return;

@@ -95,7 +95,7 @@ class Linear {
 class Embedding {
  public:
   // The checkpoint has `stored` rows, which are cut or padded to `vocabulary`.
-  Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, int width);
+  Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, Slice width);
   Embedding(const Embedding&) = delete;
   Embedding& operator=(const Embedding&) = delete;
 

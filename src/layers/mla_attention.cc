@@ -107,8 +107,8 @@ Scratch<DeviceTable<int>> declare_selection(const Builder& b, int width) {
 
 Scratch<DeviceTable<float>> declare_index_scores(const Builder& b, int ratio) {
   return b.scratch(fmt::format("index scores {}", ratio), [ratio](const ScratchAllocator& a) {
-    return a.arena.table<float>(a.sizes.rows,
-                                round_up((a.sizes.length + kMaxNodes) / ratio + 1, kStrideUnit));
+    const int keys = (a.sizes.length + kMaxNodes) / ratio / a.stack.options().kv_shards + 1;
+    return a.arena.table<float>(a.sizes.rows, round_up(keys, kStrideUnit));
   });
 }
 
@@ -123,8 +123,9 @@ void check_mla_support(const Builder& b, const MlaShape& shape) {
 MlaKv::MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope)
     : rope_(b.rope(rope)), window_(b.window(0)), space_(declare_mla_space(b)) {
   check_mla_support(b, shape);
-  const Cache& cache = b.add_to_cache<MlaCache>({shape.cell_width()});
-  slot_ = {cache.index, cache.layers - 1};
+  const bool is_sharded = b.options().kv_shards > 1;
+  const Cache& cache = b.add_to_cache<MlaCache>({shape.cell_width(), is_sharded});
+  slot_ = {.cache = cache.index, .layer = cache.layers - 1, .is_sharded = is_sharded};
   b.stats().attention.push_back({.heads = {shape.heads, 1, shape.rope_dim},
                                  .window = window_,
                                  .kv = slot_,
@@ -192,8 +193,9 @@ struct MlaAttention::Indexer {
     const Matrix index_queries = queries(f, query_latent, own.queries);
     weights(f, in, own.weights);
     f.enqueue(IndexerRopeOp{shape, f.workspace.rotations[kv.rope()], index_queries});
-    f.enqueue(
-        IndexerTopKOp{shape, f.attended_batch(), own.queries, own.weights, kv.cells(f), f[scores], selected});
+    const IndexerTopKOp top_k{shape,       f.attended_batch(), own.queries, own.weights,
+                              kv.cells(f), f[scores],          selected};
+    kv.is_sharded() ? f.workspace.sharded->select(top_k, f.in_shard(), f.caches.shard) : f.enqueue(top_k);
   }
 };
 
@@ -218,6 +220,7 @@ MlaAttention::MlaAttention(const Builder& b, const MlaConfig& c)
       })) {
   if (const int top_k = indexer_ ? shape_.index_top_k : c.reused_top_k; top_k > 0)
     selected_ = declare_selection(b, top_k);
+  if (c.reused_top_k > 0) b.reads_previous_layer();
   b.count_dense(key_up_, std::int64_t{shape_.heads} * shape_.nope_dim * shape_.kv_lora_rank);
   b.count_dense(value_up_, std::int64_t{shape_.heads} * shape_.v_dim * shape_.kv_lora_rank);
   b.on_load([this, b](WeightLoader& loader) {
@@ -235,7 +238,7 @@ MlaAttention::~MlaAttention() = default;
 // Computes the latent vectors, and returns the op that stores the keys.
 MlaStoreOp MlaAttention::project_down(const Forward& f, const LinearInput& in) const {
   MlaStoreOp store{.shape = shape_,
-                   .rows = f.batch.rows,
+                   .rows = kv_.is_sharded() ? f.in_shard().batch.rows : f.batch.rows,
                    .rotations = f.workspace.rotations[kv_.rope()],
                    .keys = latents_.project(f, in),
                    .scale = kv_norm_.scale,
@@ -280,7 +283,7 @@ void MlaAttention::operator()(const Forward& f, const LinearInput& input, Output
   if (selected_) attention.selected = f[*selected_];
   if (indexer_) indexer_->select(f, in, query_input.values, kv_, attention.selected);
   f.enqueue(MatmulOp{buffers.query_nope.first(head_rows), *key_up_, queries.columns(0, shape_.kv_lora_rank)});
-  f.enqueue(attention);
+  kv_.is_sharded() ? f.workspace.sharded->attend(attention, f.in_shard()) : f.enqueue(attention);
   f.enqueue(MatmulOp{latent_out, *value_up_, buffers.values.first(head_rows)});
   f.enqueue(ConcatGroupsOp{buffers.values, attended});
   output_(f, attended, out);

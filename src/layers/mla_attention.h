@@ -31,6 +31,7 @@ class MlaKv {
   // `shape` is this rank's.
   MlaKv(const Builder& b, const MlaShape& shape, const Rope& rope);
 
+  bool is_sharded() const { return slot_.is_sharded; }
   int rope() const { return rope_; }
   DeviceTable<Bf16> cells(const Forward& f) const { return f.caches.kv[slot_.cache].cells(slot_.layer); }
   // `queries` and `out` have a row for each pair of a head and a token.

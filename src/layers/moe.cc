@@ -90,7 +90,10 @@ Moe::Moe(const Builder& b, const MoeConfig& c)
   stats.moe_layers += 1;
   stats.experts = routing_.experts;
   stats.top_k = routing_.top_k;
-  stats.expert_parameters += std::int64_t{c.expert.up_matrices() + 1} * c.expert.hidden * intermediate_.count;
+  const std::int64_t parameters =
+      std::int64_t{c.expert.up_matrices() + 1} * c.expert.hidden * intermediate_.count;
+  stats.expert_parameters += parameters;
+  b.count_parameters(parameters * experts_.count);
   b.on_load([this, b, c](WeightLoader& loader) { load(loader, b, c); });
   MlpConfig shared = c.expert;
   shared.intermediate = c.shared_intermediate;

@@ -38,6 +38,8 @@ SparseGqaAttention::SparseGqaAttention(const Builder& b, const SparseGqaConfig& 
       selected_(declare_selection(b, c.budget)) {
   if (const int cp = b.options().layout.cp; cp > 1)
     b.refuse_layout(fmt::format("--cp is {}, but the indexer pools its tokens in order", cp));
+  if (b.options().kv_shards > 1)
+    b.refuse_layout("--dcp cannot shard this model's KV: its indexer pools neighbouring tokens");
   rope_.frequencies.resize(c.gqa.rotary_dim / 2);
   for (int head = 0; head < kv_heads_.count; ++head) kv_.emplace_back(b, shape_, rope_);
   check_mla_support(b, index_shape_);

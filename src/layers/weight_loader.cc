@@ -31,7 +31,7 @@ MatrixSource WeightLoader::matrix(const std::string& name, int rows, Slice cols,
                         name);
 }
 
-MatrixSource WeightLoader::table(const std::string& module, int stored, int wanted, int width) const {
+MatrixSource WeightLoader::table(const std::string& module, int stored, int wanted, Slice width) const {
   MatrixSource all = matrix(module + ".weight", stored, width);
   return wanted > stored ? pad_rows(std::move(all), wanted) : slice_rows(std::move(all), {0, wanted, stored});
 }

@@ -65,7 +65,7 @@ class WeightLoader {
   MatrixSource matrix(const std::string& name, int rows, Slice cols, int stacked = 0) const;
   // An embedding or a head. Vocabularies may differ in their padding, so the last rows are dropped, or rows
   // of zeros are added, to give `wanted`.
-  MatrixSource table(const std::string& module, int stored, int wanted, int width) const;
+  MatrixSource table(const std::string& module, int stored, int wanted, Slice width) const;
 
   template <class T>
   DeviceSpan<T> upload(const std::vector<T>& values) const {

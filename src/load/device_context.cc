@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/cuda_backend.h"
@@ -16,25 +17,34 @@ namespace {
 
 std::string flags_of(const RankLayout& layout) {
   std::string flags;
-  for (const auto& [flag, size] :
-       {std::pair{"tp", layout.tp}, {"dp", layout.dp}, {"cp", layout.cp}, {"ep", layout.ep}}) {
+  for (const auto& [flag, size] : {std::pair{"tp", layout.tp},
+                                   {"dp", layout.dp},
+                                   {"cp", layout.cp},
+                                   {"ep", layout.ep},
+                                   {"pp", layout.pp},
+                                   {"dcp", layout.dcp}}) {
     if (size > 1) flags += fmt::format("{}--{} {}", flags.empty() ? "" : " ", flag, size);
   }
   return flags.empty() ? "none of these flags" : flags;
 }
 
 RankLayout checked_layout(const ParallelOptions& options, const DecoderSpec& spec) {
-  RankLayout layout{options.tensor, options.data, options.context};
+  RankLayout layout{.tp = options.tensor,
+                    .dp = options.data,
+                    .cp = options.context,
+                    .pp = options.pipeline,
+                    .dcp = options.decode_context};
   const bool spreads = options.spreads_experts || (layout.dp > 1 && spec.info().moe_layers > 0);
   layout.ep = options.experts.value_or(spreads ? layout.ranks() : 1);
   const int size = launched().size;
   std::optional<std::string> fault = find_layout_error(layout, spec);
   if (!fault && size == 0)
-    fail("the flags for ranks need a launcher; put `mpirun -n {}` before the command", layout.ranks());
-  if (!fault && size != layout.ranks())
-    fault = fmt::format("--tp times --dp times --cp is {}, but there are {} ranks", layout.ranks(), size);
+    fail("the flags for ranks need a launcher; put `mpirun -n {}` before the command", layout.all_ranks());
+  if (!fault && size != layout.all_ranks())
+    fault =
+        fmt::format("{} takes {} ranks, but there are {} ranks", flags_of(layout), layout.all_ranks(), size);
   if (!fault) return layout;
-  const int ranks = size > 0 ? size : layout.ranks();
+  const int ranks = size > 0 ? size : layout.all_ranks();
   const std::optional<RankLayout> other = suggest_layout(ranks, spec);
   fail("{}; {}", OptionText(*fault),
        OptionText(other ? fmt::format("for {} ranks, use {}", ranks, flags_of(*other)) : "use fewer ranks"));
@@ -55,7 +65,8 @@ std::unique_ptr<Backend> choose_backend(const EngineOptions& options, const Noti
 
 bool wants_ranks(const ParallelOptions& options) {
   return options.tensor > 1 || options.data > 1 || options.context > 1 || options.experts > 1 ||
-         options.exchange != "auto" || (options.spreads_experts && launched().size > 1);
+         options.pipeline > 1 || options.decode_context > 1 || options.exchange != "auto" ||
+         (options.spreads_experts && launched().size > 1);
 }
 
 std::optional<Exchange> exchange_named(const std::string& name) {
@@ -69,7 +80,8 @@ std::optional<Exchange> exchange_named(const std::string& name) {
 DeviceContext open_device(const EngineOptions& options, const std::function<DecoderSpec()>& spec,
                           const Notify& notify) {
   if (!wants_ranks(options.parallel)) {
-    if (launched().size > 1) notify("without --tp, --dp or --cp, each rank runs the whole command by itself");
+    if (launched().size > 1)
+      notify("without a flag such as --tp, each rank runs the whole command by itself");
     return {choose_backend(options, notify), nullptr};
   }
   const std::optional<Exchange> forced = exchange_named(options.parallel.exchange);
@@ -92,7 +104,14 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Deco
   if (traits.host_visible_memory && !options.threads && own.threads < share / 2)
     notify(fmt::format("each rank is bound to {} of the host's cores; give mpirun --bind-to none",
                        *own.threads));
-  const bool is_one_host = host->size() == world->size();
+  device.host_ranks = host->size();
+  if (layout.pp > 1) {
+    std::unique_ptr<Peers> stage = world->split(world->rank() / layout.ranks());
+    device.pipeline =
+        std::make_unique<Pipeline>(*device.backend, std::exchange(world, std::move(stage)), layout, sharers);
+    if (layout.ranks() == 1 && !forced) return device;  // its layers then run exactly as without ranks
+  }
+  const bool is_one_host = world->on_this_host()->size() == world->size();
   device.ranks = std::make_unique<Ranks>(*device.backend, std::move(world), layout, sharers, is_one_host);
   device.ranks->forced = forced;
   check_exchange(*device.ranks, shape.info(), forced);

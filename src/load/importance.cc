@@ -108,7 +108,10 @@ std::vector<Token> probe_prompt(int index, int length, int vocabulary) {
 Importances measure_importances(const Model& model) {
   const ModelInfo& info = model.info();
   const int length = std::min(kPromptLength, info.max_length - 1);
-  Limits limits{.max_batch = 1, .max_length = length + 1, .prefill_chunk = length};
+  Limits limits{.max_batch = 1,
+                .max_length = length + 1,
+                .prefill_chunk = length,
+                .kv_shards = model.rank_layout().dcp};
   limits.blocks = limits.ample_blocks();
   Scheduler scheduler(limits, nullptr, {info.expiring_window(), info.recurrent_layers > 0});
   for (int i = 0; i < kPrompts; ++i) {
@@ -124,7 +127,8 @@ Importances measure_importances(const Model& model) {
     while (scheduler.unfinished() > 0) {
       const StepPlan plan = scheduler.plan();
       runner.start(plan);
-      runner.finish(plan);
+      while (!runner.is_ready()) runner.advance();
+      runner.finish();
       scheduler.consume(plan, 0, runner.collect().outcomes[0]);
     }
   };

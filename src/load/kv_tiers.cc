@@ -66,25 +66,27 @@ HostTier choose_host_tier(const Model& model, const DraftModel* neural, const En
                           const Limits& limits) {
   const bool is_cache = options.kv_host_gib || model.backend().traits().has_own_memory;
   if (!options.prefix_cache || options.kv_host_gib == 0 || (!is_cache && options.kv_dir.empty())) return {};
-  const int ranks = model.rank_layout().ranks();
+  const int ranks = model.options().host_ranks;
   const double allowed =
       options.kv_host_gib ? *options.kv_host_gib * kGib : static_cast<double>(free_host_memory()) / 4 / ranks;
   // What a typical conversation leaves: its blocks, the windows at the ends of its last prompt and answer,
   // and its snapshots. Staging needs room for the longest one to be read while another is written.
   const int tokens = is_cache ? std::min(limits.max_length, 8192) : limits.max_length;
-  const ByKind<int> usual{ceil_div(tokens, kBlockTokens),
-                          2 * ceil_div(std::min(model.info().expiring_window(), tokens), kBlockTokens) + 6,
-                          4};
+  const ByKind<int> usual{
+      ceil_div(tokens, limits.block_tokens()),
+      2 * ceil_div(std::min(model.info().expiring_window(), tokens), limits.block_tokens()) + 6, 4};
   const ByKind<std::size_t> bytes = entry_bytes(model, neural, limits);
   double conversation = 0;
   for (const EntryKind kind : kEntryKinds) conversation += usual[kind] * static_cast<double>(bytes[kind]);
   double conversations = std::min(allowed / conversation, is_cache ? kMaxSlots / usual[kBlockEntry] : 2.0);
-  if (model.ranks() != nullptr) conversations = model.ranks()->min_over_ranks(conversations);
+  conversations = model.min_over_ranks(conversations);
+  ByKind<bool> is_used{};
+  for (const EntryKind kind : kEntryKinds) is_used[kind] = model.on_any_rank(bytes[kind] > 0);
 
   HostTier tier{.limits = {.is_staging = !is_cache}};
   for (const EntryKind kind : kEntryKinds) {
     // A model may have no full-attention layer, but its blocks still name the prefixes.
-    if (bytes[kind] == 0 && kind != kBlockEntry) continue;
+    if (!is_used[kind] && kind != kBlockEntry) continue;
     tier.limits.slots[kind] = static_cast<int>(conversations * usual[kind]);
     tier.limits.restore_costs[kind] = restore_cost(model, bytes[kind]);
     tier.bytes += tier.limits.slots[kind] * static_cast<double>(bytes[kind]);

@@ -31,7 +31,8 @@ bool self_may_pay(const Model& target) {
 }
 
 bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel& neural) {
-  if (options.kv_cache_tokens) return false;
+  // The stages can only size their memory together, and most of them lack the drafter.
+  if (options.kv_cache_tokens || target.stages() > 1) return false;
   const auto context = [&](const DraftModel* with) {
     return choose_limits(target, with, options, [](auto&) {}).max_length;
   };
@@ -73,6 +74,8 @@ std::string LoadedModel::fingerprint() const {
 void LoadedModel::load_target() {
   model_.reset();
   ModelOptions own = target_options(options_, *device_.backend, device_.ranks.get());
+  own.pipeline = device_.pipeline.get();
+  own.host_ranks = device_.host_ranks;
   own.place = [this](const Model& model, std::span<PendingWeight> weights) {
     EngineOptions options = options_;
     if (model.options().original != nullptr) {
@@ -97,9 +100,15 @@ void LoadedModel::load_drafter() {
     choose_drafter();
   } else if (options_.draft == "self") {
     load_self_drafter();
-  } else if (std::optional<DrafterFolder> found = find_drafter(options_, *model_, *tensors_, notify_)) {
-    load_drafter(*std::move(found));
+  } else {
+    load_trained_drafter();
   }
+}
+
+void LoadedModel::load_trained_drafter() {
+  if (!model_->is_last_stage()) return;
+  if (std::optional<DrafterFolder> found = find_drafter(options_, *model_, *tensors_, notify_))
+    load_drafter(*std::move(found));
 }
 
 void LoadedModel::load_drafter(DrafterFolder folder) {
@@ -118,39 +127,44 @@ void LoadedModel::load_self_drafter() {
   drafts_itself_ = true;
 }
 
-// For --draft auto: a trained drafter if there is one, else a 4-bit copy if it may pay.
-void LoadedModel::choose_drafter() {
-  const Model& target = *model_;
-  std::string candidate = "the trained drafter for this model";
+// Returns false, with a notice, if the candidate fails to load or would shorten the context.
+bool LoadedModel::try_drafter(const std::string& candidate, const std::function<void()>& load) {
   try {
-    if (std::optional<DrafterFolder> found = find_drafter(options_, target, *tensors_, notify_)) {
-      load_drafter(*std::move(found));
-    } else if (self_may_pay(target)) {
-      const Precision precision = self_precision(options_, target.backend());
-      candidate = fmt::format("{} {}-bit copy of the model", bits_in(precision) == 8 ? "an" : "a",
-                              bits_in(precision));
-      std::size_t bytes = self_drafter_bytes(target, precision);
-      if (target.ranks() != nullptr)
-        bytes = target.ranks()->max_over_ranks(bytes);  // so that all ranks choose alike
-      if (2 * bytes > target.free_memory())
-        fail("its {} are more than half of the free memory; --draft self takes it anyway",
-             format_bytes(static_cast<double>(bytes)));
-      load_self_drafter();
-    }
-    if (neural_ && shortens_context(options_, target, *neural_))
+    load();
+    if (neural_ && shortens_context(options_, *model_, *neural_))
       fail("its memory would shorten the context; lower --max-model-len to use it");
-    if (drafts_itself_)
-      notify_(fmt::format("drafting with {} ({}), since it has no trained drafter{}", candidate,
-                          format_bytes(static_cast<double>(neural_->bytes())),
-                          target.info().is_trainable && !gguf::is_file(options_.model)
-                              ? "; `forerun train` makes a faster one"
-                              : ""));
+    return true;
   } catch (const Error& error) {
     notify_(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
     neural_.reset();
     drafter_folder_.reset();
     drafts_itself_ = false;
+    return false;
   }
+}
+
+// For --draft auto: a trained drafter if there is one, else a 4-bit copy if it may pay.
+void LoadedModel::choose_drafter() {
+  const Model& target = *model_;
+  const bool has_none =
+      try_drafter("the trained drafter for this model", [&] { load_trained_drafter(); }) && !neural_;
+  if (target.from_last_stage(has_none && self_may_pay(target) ? 1 : 0) == 0) return;
+  const Precision precision = self_precision(options_, target.backend());
+  const std::string copy =
+      fmt::format("{} {}-bit copy of the model", bits_in(precision) == 8 ? "an" : "a", bits_in(precision));
+  const bool is_loaded = try_drafter(copy, [&] {
+    const std::size_t bytes = self_drafter_bytes(target, precision);
+    if (target.on_any_rank(2 * bytes > target.free_memory()))
+      fail("its {} are more than half of the free memory; --draft self takes it anyway",
+           format_bytes(static_cast<double>(bytes)));
+    load_self_drafter();
+  });
+  if (!is_loaded) return;
+  notify_(fmt::format("drafting with {} ({}), since it has no trained drafter{}", copy,
+                      format_bytes(static_cast<double>(neural_->bytes())),
+                      target.info().is_trainable && !gguf::is_file(options_.model)
+                          ? "; `forerun train` makes a faster one"
+                          : ""));
 }
 
 void LoadedModel::replace_tensors(std::vector<NamedTensor> changed, WeightsOf owner) {

@@ -43,12 +43,15 @@ class LoadedModel {
   const Model& model() const { return *model_; }
   Tensors& tensors() const { return *tensors_; }
   const DraftModel* neural() const { return neural_.get(); }  // null without a neural drafter
+  bool drafts_itself() const { return drafts_itself_; }
   const std::optional<DrafterFolder>& drafter_folder() const { return drafter_folder_; }
 
  private:
   void load_target();
   void load_self_drafter();
+  void load_trained_drafter();
   void choose_drafter();
+  bool try_drafter(const std::string& candidate, const std::function<void()>& load);
 
   EngineOptions options_;
   Notify notify_;

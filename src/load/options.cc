@@ -57,6 +57,8 @@ void check_options(const EngineOptions& options) {
   check_range("--tp", options.parallel.tensor, 1, 1024);
   check_range("--dp", options.parallel.data, 1, 1024);
   check_range("--cp", options.parallel.context, 1, 1024);
+  check_range("--pp", options.parallel.pipeline, 1, 1024);
+  check_range("--dcp", options.parallel.decode_context, 1, 64);
   check_range("--ep", options.parallel.experts, 1, 1024);
   check_range("--threads", options.threads, 1, 1024);
   check_range("--max-model-len", options.max_model_len, 2, 1 << 24);

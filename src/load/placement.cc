@@ -70,7 +70,7 @@ std::string flags_of(const HostLayers& layers) {
 double drafter_bytes(const Model& model, std::span<const WeightSizes> weights, const EngineOptions& options) {
   namespace fs = std::filesystem;
   double bytes = 0;
-  if (model.options().original != nullptr || !loads_drafter(options)) return bytes;
+  if (model.options().original != nullptr || !model.is_last_stage() || !loads_drafter(options)) return bytes;
   if (names_drafter_files(options.draft)) {
     std::error_code no_folder;
     if (fs::is_regular_file(options.draft)) return static_cast<double>(fs::file_size(options.draft));
@@ -143,7 +143,7 @@ HostLayers place_weights(const Model& model, std::span<PendingWeight> weights, c
   const double reserved =
       kScratchBytes + drafter_bytes(model, sizes, options) + options.expert_cache_gib.value_or(0) * kGib;
   const WeightRoom room{room_for(false), room_for(true) - reserved,
-                        kHostShare * static_cast<double>(free_host_memory()) / model.host_sharers()};
+                        kHostShare * static_cast<double>(free_host_memory()) / model.options().host_ranks};
   HostLayers layers = choose_host_layers(sizes, room, options.cpu_experts, options.cpu_layers);
   if (Ranks* ranks = model.ranks())  // replicated weights must have the same arithmetic on all of them
     layers = tightened(sizes, {ranks->max_over_ranks(layers.experts), ranks->max_over_ranks(layers.whole)});

@@ -16,7 +16,7 @@ constexpr int kFunctionDrafts = 7;      // for a draft function, which gives no 
 
 // With weights in host memory, each row costs the CPU time, so batches are small. Each prefill chunk streams
 // the weights once, so chunks are large.
-constexpr int kHostLayersBatch = 32;
+constexpr int kSmallBatch = 32;
 constexpr int kHostLayersChunk = 6 * kLargeChunkStep;
 constexpr int kHostLayersContext =
     32768;                           // the KV cache takes this much before weights or the expert cache do
@@ -67,10 +67,15 @@ DraftBudget choose_budget(const Model& model, const DraftModel* neural, const En
   return budget;
 }
 
-// All ranks must choose the same limits, even if their shards are unequal.
-template <class T>
-T min_over_ranks(const Model& model, T own) {
-  return model.ranks() != nullptr ? model.ranks()->min_over_ranks(own) : own;
+// What the earlier pipeline stages must pass on for the last one's drafter.
+Taps taps_of(const Model& model, const DraftModel* neural, const Limits& limits) {
+  const AuxHiddenStates aux =
+      neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->aux_hidden_states()
+                        : AuxHiddenStates();
+  Taps taps{aux.layers, model.from_last_stage(aux.features.cols), model.on_any_rank(aux.keeps_streams)};
+  taps.layers.resize(model.from_last_stage(aux.layers.size()));
+  for (int& layer : taps.layers) layer = model.from_last_stage(layer);
+  return taps;
 }
 
 // The bytes for the KV cache and the activations. As in vLLM, --gpu-memory-utilization is a share of the
@@ -83,7 +88,7 @@ double memory_budget(const Model& model, const DraftModel* neural, const EngineO
   const double allowed = *options.memory_share * static_cast<double>(model.total_memory());
   const auto weights = static_cast<double>(model.bytes() + (neural != nullptr ? neural->bytes() : 0) +
                                            model.backend().matmul_scratch_bytes());
-  const double left = min_over_ranks(model, allowed - weights);
+  const double left = model.min_over_ranks(allowed - weights);
   if (left <= 0)
     fail("--gpu-memory-utilization {} allows {}, and the weights alone take {}; raise it",
          *options.memory_share, format_bytes(allowed), format_bytes(allowed - left));
@@ -102,11 +107,11 @@ int choose_batch(const Model& model, Limits limits, double free) {
     window_bytes += layer.kv.expires && layer.owns_kv ? layer.token_bytes() + layer.compressor_bytes : 0;
   // Sliding-window layers never take more blocks than full ones, so with ample memory they set no limit.
   if (limits.max_length * std::max(shard.token_bytes(), window_bytes) < free / 2) window_bytes = 0;
-  limits.blocks = kMaxCacheTokens / kBlockTokens;
+  limits.blocks = kMaxCacheTokens / limits.block_tokens();
   limits.drafts.max_nodes = kMaxNodes;
   const auto bytes = [&] {
     return limits.max_batch * shard.state_bytes +
-           limits.window_blocks(shard.expiring_window()) * window_bytes * kBlockTokens;
+           limits.window_blocks(shard.expiring_window()) * window_bytes * limits.block_tokens();
   };
   while (limits.max_batch > 1 && bytes() > free / 3) limits.max_batch = limits.max_batch * 3 / 4;
   return limits.max_batch;
@@ -114,7 +119,7 @@ int choose_batch(const Model& model, Limits limits, double free) {
 
 int choose_snapshots(const Model& model, const Limits& limits, double free) {
   const double state = model.stack().stats().state_bytes;
-  if (state == 0) return 0;
+  if (model.info().recurrent_layers == 0) return 0;
   const double room =
       model.backend().traits().host_visible_memory ? std::min(free / 8, kHostIdleBytes) : free / 8;
   return static_cast<int>(std::min(room / state, 1.0 * kMaxSnapshotPoints * std::max(limits.max_batch, 16)));
@@ -125,9 +130,9 @@ int choose_snapshots(const Model& model, const Limits& limits, double free) {
 int choose_chunk(const Model& model, const DraftModel* neural, Limits limits, int tokens, double free) {
   const auto bytes = [&](int chunk) {
     limits.prefill_chunk = chunk;
-    limits.blocks = kMaxCacheTokens / kBlockTokens;
-    const int blocks =
-        std::max(limits.window_blocks(model.info().expiring_window()), ceil_div(tokens, kBlockTokens) + 1);
+    limits.blocks = kMaxCacheTokens / limits.block_tokens();
+    const int blocks = std::max(limits.window_blocks(model.info().expiring_window()),
+                                ceil_div(tokens, limits.block_tokens()) + 1);
     return round_bytes(model, neural, limits, std::min(blocks, limits.blocks));
   };
   const double allowed = std::min(bytes(limits.usual_chunk) + free / 10, free);
@@ -149,12 +154,16 @@ ImageLimits image_limits(const Model& model, int max_length) {
 
 Limits usual_limits(const Model& model, const EngineOptions& options, bool has_host_layers) {
   const BackendTraits& traits = model.backend().traits();
-  Limits limits{
-      .max_batch = options.max_batch.value_or(has_host_layers ? kHostLayersBatch : traits.max_batch),
-      .max_length = options.max_model_len.value_or(model.info().max_length),
-      .prefill_chunk =
-          options.prefill_chunk.value_or(has_host_layers ? kHostLayersChunk : traits.prefill_chunk)};
+  // With a sharded KV cache, every slot takes spare cells for a tree.
+  const bool has_small_batch = has_host_layers || model.rank_layout().dcp > 1;
+  Limits limits{.max_batch = options.max_batch.value_or(model.stages() *
+                                                        (has_small_batch ? kSmallBatch : traits.max_batch)),
+                .max_length = options.max_model_len.value_or(model.info().max_length),
+                .prefill_chunk = options.prefill_chunk.value_or(has_host_layers ? kHostLayersChunk
+                                                                                : traits.prefill_chunk)};
   limits.images = image_limits(model, limits.max_length);
+  limits.stages = model.stages();
+  limits.kv_shards = model.rank_layout().dcp;
   return limits;
 }
 
@@ -164,7 +173,7 @@ int blocks_beside_expert_cache(const Limits& limits, const EngineOptions& option
   if (options.expert_cache_gib)
     return static_cast<int>(fitting - *options.expert_cache_gib * kGib / block_bytes);
   return std::min(limits.blocks_per_sequence(),
-                  static_cast<int>(std::max(fitting / 2, 1.0 * kHostLayersContext / kBlockTokens)));
+                  static_cast<int>(std::max(fitting / 2, 1.0 * kHostLayersContext / limits.block_tokens())));
 }
 
 }  // namespace
@@ -191,7 +200,7 @@ double room_for_weights(const Model& model, const EngineOptions& options, bool h
   if (options.prefix_cache && has_host_layers) limits.snapshots = choose_snapshots(model, limits, free / 4);
   limits.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch, has_host_layers), kMaxNodes};
   const auto bytes = [&](int tokens) {
-    return round_bytes(model, nullptr, limits, ceil_div(tokens, kBlockTokens) + 1) /
+    return round_bytes(model, nullptr, limits, ceil_div(tokens, limits.block_tokens()) + 1) /
            (options.memory_share ? 1 : kMemoryShare);
   };
   if (options.kv_cache_tokens || options.max_model_len)
@@ -205,7 +214,7 @@ int largest_chunk(const Model& model) {
   const BackendTraits& traits = model.backend().traits();
   const ModelInfo& info = model.info();
   // With several ranks, the buffers of the collectives would grow too.
-  if (traits.large_chunk == 0 || model.ranks() != nullptr) return traits.prefill_chunk;
+  if (traits.large_chunk == 0 || model.ranks() != nullptr || model.stages() > 1) return traits.prefill_chunk;
   // Twice as large if an expert would get fewer than about 512 rows.
   return traits.large_chunk * (info.experts * 512 > traits.large_chunk * info.top_k ? 2 : 1);
 }
@@ -217,8 +226,8 @@ std::string describe_memory(const Model& model, const DraftModel* neural, const 
   };
   std::string text = fmt::format(
       "memory, for {} requests and {} tokens of KV:\n  model: weights {}, KV {}, activations {}\n",
-      limits.max_batch, limits.blocks * kBlockTokens, format_bytes(static_cast<double>(model.bytes())),
-      format_bytes(cache(nullptr)),
+      limits.max_batch, limits.blocks * limits.block_tokens(),
+      format_bytes(static_cast<double>(model.bytes())), format_bytes(cache(nullptr)),
       format_bytes(fixed(nullptr) + static_cast<double>(model.backend().matmul_scratch_bytes())));
   if (const double state = model.stack().stats().state_bytes; state > 0) {
     text +=
@@ -243,16 +252,18 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   const int model_length = model.info().max_length;
   const HostLayers& host = model.host_layers();
   check_max_model_len(options, model_length);
-  Limits limits = usual_limits(model, options, !host.empty());
+  Limits limits = usual_limits(model, options, model.on_any_rank(!host.empty()));
   if (!options.prefill_chunk) limits.chunk_hints = cost_hints(model);
 
   const double free = memory_budget(model, neural, options, notify);
-  if (!options.max_batch) limits.max_batch = min_over_ranks(model, choose_batch(model, limits, free));
-  if (options.prefix_cache) limits.snapshots = min_over_ranks(model, choose_snapshots(model, limits, free));
-  limits.drafts = choose_budget(model, neural, options, limits.max_batch);
+  if (!options.max_batch) limits.max_batch = model.min_over_ranks(choose_batch(model, limits, free));
+  if (options.prefix_cache) limits.snapshots = model.min_over_ranks(choose_snapshots(model, limits, free));
+  limits.drafts = model.from_last_stage(choose_budget(model, neural, options, limits.max_batch));
+  if (model.stages() > 1) limits.taps = taps_of(model, neural, limits);
   // Memory is counted for the largest draft budget, so that --draft-tokens does not change the context limit.
   Limits widest = limits;
-  widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
+  widest.drafts = {kMaxNodes, model.from_last_stage(most_tree_rows(model, limits.max_batch)), kMaxNodes,
+                   limits.drafts.drafter};
   if (!options.prefill_chunk)
     limits.prefill_chunk = widest.prefill_chunk =
         choose_chunk(model, neural, widest, options.kv_cache_tokens.value_or(limits.max_length), free);
@@ -260,14 +271,14 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   const double fixed = round_bytes(model, neural, widest, 0);
   const double block_bytes = round_bytes(model, neural, widest, 1) - fixed;
   // Blocks beyond the first `whole` are cheaper: they hold no KV of the sliding-window layers.
-  widest.blocks = kMaxCacheTokens / kBlockTokens;
+  widest.blocks = kMaxCacheTokens / limits.block_tokens();
   const int whole = widest.window_blocks(model.info().expiring_window());
   const double left = free - round_bytes(model, neural, widest, whole);
   const double later_bytes = round_bytes(model, neural, widest, whole + 1) - (free - left);
-  const double fitting = min_over_ranks(
-      model, std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks));
-  const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(kBlockTokens));
-  const int needed = ceil_div(asked, kBlockTokens);
+  const double fitting = model.min_over_ranks(
+      std::min<double>(whole + left / (left < 0 ? block_bytes : later_bytes), widest.blocks));
+  const int asked = options.kv_cache_tokens.value_or(options.max_model_len.value_or(limits.block_tokens()));
+  const int needed = ceil_div(asked, limits.block_tokens());
   if (fitting < needed) {
     fail(
         "not enough memory: {} tokens of KV cache take {} and a batch of {} takes {}, but only {} is free "
@@ -280,17 +291,18 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   }
   const double useful = static_cast<double>(limits.max_batch) * limits.blocks_per_sequence();
   limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));
-  if (host.streams && host.experts > 0) {
-    if (!options.kv_cache_tokens)
-      limits.blocks =
-          std::clamp(min_over_ranks(model, blocks_beside_expert_cache(limits, options, fitting, later_bytes)),
-                     std::min(needed, limits.blocks), limits.blocks);
+  const bool caches_experts = host.streams && host.experts > 0;
+  if (caches_experts && !options.kv_cache_tokens)
+    limits.blocks = std::clamp(blocks_beside_expert_cache(limits, options, fitting, later_bytes),
+                               std::min(needed, limits.blocks), limits.blocks);
+  limits.blocks = model.min_over_ranks(limits.blocks);
+  if (caches_experts) {
     limits.expert_cache_bytes =
         static_cast<std::size_t>(std::clamp(free - round_bytes(model, neural, widest, limits.blocks), 0.0,
                                             options.expert_cache_gib.value_or(INFINITY) * kGib));
   }
 
-  if (const int capacity = limits.blocks * kBlockTokens; capacity < limits.max_length) {
+  if (const int capacity = limits.blocks * limits.block_tokens(); capacity < limits.max_length) {
     if (options.max_model_len)
       fail("--kv-cache-tokens is {}, but must be at least --max-model-len, {}", asked, limits.max_length);
     notify(fmt::format("the KV cache holds {} tokens, so requests may have that many and not the model's {}",

@@ -38,9 +38,9 @@ DecoderSpec Sources::spec() {
   return spec;
 }
 
-void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use) {
-  if (ranks != nullptr) {
-    load_together(*ranks, use);
+void Sources::load(const DeviceContext& device, const std::function<void(const EngineOptions& local)>& use) {
+  if (device.world() != nullptr) {
+    load_together(device, use);
   } else {
     hub_.attempt([&] { fetch_and_use(use); });
   }
@@ -48,18 +48,22 @@ void Sources::load(Ranks* ranks, const std::function<void(const EngineOptions& l
 }
 
 // A rank reads only its shard of the weights, so a new revision may fail on one rank and load on the others.
-void Sources::load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use) {
+void Sources::load_together(const DeviceContext& device,
+                            const std::function<void(const EngineOptions& local)>& use) {
+  Peers& world = *device.world();
+  // A rank that fails can stop only those that wait for all ranks, and not those that wait for their stage.
+  const bool can_retry = !device.pipeline || !device.ranks;
   for (;;) {
     hub_.attempt([&] { fetch(); });
-    if (!ranks_agree(ranks)) {
+    if (!ranks_agree(world)) {
       hub_.drop_updates("not all ranks got the same revisions");
-      if (!ranks_agree(ranks))
+      if (!ranks_agree(world))
         fail(
             "the ranks have different revisions of the model, the adapter or the drafter from the hub; let "
             "every host reach the hub, or name the same commit on all as owner/name@commit");
     }
-    if (ranks.max_over_ranks<int>(hub_.has_updates()) == 0) return fetch_and_use(use);
-    const std::optional<std::string> error = try_together(ranks.world(), [&] { fetch_and_use(use); });
+    if (std::ranges::max(world.gather<int>(hub_.has_updates())) == 0 || !can_retry) return fetch_and_use(use);
+    const std::optional<std::string> error = try_together(world, [&] { fetch_and_use(use); });
     if (!error) return;
     hub_.drop_suspect(*error);
   }
@@ -155,12 +159,12 @@ void Sources::check_before_download() {
 }
 
 // Whether all ranks have the same hub commits. A local path has none, and agrees with any.
-bool Sources::ranks_agree(Ranks& ranks) {
+bool Sources::ranks_agree(Peers& world) {
   bool agree = true;
   for (Source* source : {model_.get(), adapter_.get(), drafter_.get()}) {
     std::array<char, 40> own{};
     if (source != nullptr) source->commit().copy(own.data(), own.size());
-    const auto all = ranks.world().gather(own);
+    const auto all = world.gather(own);
     std::set commits(all.begin(), all.end());
     commits.erase(decltype(own){});
     agree &= commits.size() <= 1;

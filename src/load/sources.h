@@ -5,9 +5,9 @@
 #include <memory>
 #include <optional>
 
-#include "comm/ranks.h"
 #include "forerun/engine.h"
 #include "io/hub.h"
+#include "load/device_context.h"
 #include "load/options.h"
 #include "models/decoder_spec.h"
 
@@ -36,15 +36,15 @@ class Sources {
   // Calls `use` with options that name local paths. If it throws an Error on a newly downloaded revision, it
   // is called again with the cached one; the hub cache's refs move only after it has returned. `ranks` may be
   // null. Otherwise all ranks must call this: they get the same commits, and fall back together.
-  void load(Ranks* ranks, const std::function<void(const EngineOptions& local)>& use);
+  void load(const DeviceContext& device, const std::function<void(const EngineOptions& local)>& use);
 
  private:
   EngineOptions fetch();
   std::string fetch_mmproj(const EngineOptions& local);
   void fetch_and_use(const std::function<void(const EngineOptions& local)>& use);
   void check_before_download();
-  void load_together(Ranks& ranks, const std::function<void(const EngineOptions& local)>& use);
-  bool ranks_agree(Ranks& ranks);
+  void load_together(const DeviceContext& device, const std::function<void(const EngineOptions& local)>& use);
+  bool ranks_agree(Peers& world);
 
   EngineOptions options_;
   Needs needs_;

@@ -7,7 +7,8 @@ namespace forerun {
 DecoderSpec decoder_of(const DecoderConfig& config, std::vector<LayerMaker> layers) {
   return {config, [layers = std::move(layers)](const Builder& b) {
             DecoderLayers built;
-            for (int i = 0; i < std::ssize(layers); ++i) built.push_back(layers[i](b.layer(i)));
+            const int end = std::min(b.options().end_layer, static_cast<int>(layers.size()));
+            for (int i = b.options().first_layer; i < end; ++i) built.push_back(layers[i](b.layer(i)));
             return built;
           }};
 }

@@ -37,7 +37,8 @@ struct DecoderConfig {
   int num_layers = 0;
   int max_length = 0;
   NormConfig norm;
-  int streams = 1;  // of the residual; more than one with hyper-connections
+  int streams = 1;                 // of the residual; more than one with hyper-connections
+  bool rereads_embedding = false;  // the first layer of every pipeline stage needs Forward::embedded
   bool has_final_norm = true;
   bool tied_head = false;
   float embedding_scale = 1;
@@ -62,7 +63,7 @@ struct TowerConfig;
 
 struct DecoderSpec {
   DecoderConfig config;
-  // `b` has no prefix of tensor names.
+  // Builds those from BuildOptions::first_layer to end_layer. `b` has no prefix of tensor names.
   std::function<DecoderLayers(const Builder& b)> make_layers;
   // Builds a multi-token prediction (MTP) layer. Empty if the family has none.
   std::function<std::unique_ptr<DecoderLayer>(const Builder& b, bool is_moe)> make_mtp_layer;

@@ -2,6 +2,8 @@
 // share an earlier one's KV, experts beside the MLP, and per-layer embeddings.
 #include "models/gemma4.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -48,10 +50,20 @@ struct Gemma4Experts {
   }
 };
 
+// The per-layer embeddings of a pipeline stage's layers, widened to whole super-blocks of a quantised table.
+Slice columns_of_stage(const BuildOptions& options, const Gemma4Config& c) {
+  const int all = c.num_layers * c.input_width;
+  const int first = options.first_layer * c.input_width / kSuperBlock * kSuperBlock;
+  const int end = round_up(std::min(options.end_layer, c.num_layers) * c.input_width, kSuperBlock);
+  return {first, std::min(end, all) - first, all};
+}
+
 // Per-layer embeddings: each layer gets an input of its own, from a second table and from a projection of the
 // token's embedding. Both are computed once, for all layers.
 struct PerLayerEmbeddings {
   int width;
+  int first_layer;
+  Slice columns;  // of the table
   Embedding table;
   Linear projection;
   Norm norm;
@@ -59,7 +71,9 @@ struct PerLayerEmbeddings {
 
   PerLayerEmbeddings(const Builder& b, const Gemma4Config& c)
       : width(c.input_width),
-        table(b, "embed_tokens_per_layer", c.input_vocabulary, c.vocabulary, c.num_layers * width),
+        first_layer(b.options().first_layer),
+        columns(columns_of_stage(b.options(), c)),
+        table(b, "embed_tokens_per_layer", c.input_vocabulary, c.vocabulary, columns),
         projection(b, "per_layer_model_projection", c.num_layers * width, c.hidden),
         residual_copy(b.activations("normed", c.hidden)),
         looked_up(b.f32("per-layer table", c.num_layers * width)),
@@ -78,7 +92,7 @@ struct PerLayerEmbeddings {
   }
 
   void compute(const Forward& f, Matrix embedded) const {
-    table(f, f[looked_up]);
+    table(f, f[looked_up].columns(columns.first, columns.count));
     projection(f, as_matmul_input(f, embedded), f[projected]);
   }
 };
@@ -119,7 +133,7 @@ struct Gemma4Layer final : SandwichNormLayer {
   }
 
   void attend(const Forward& f, Matrix residual) const override {
-    if (input && input->layer == 0) input->all->compute(f, residual);
+    if (input && input->layer == input->all->first_layer) input->all->compute(f, f.embedded);
     attention(f, before_attention(f, residual), store_in(branch(f, residual)));
     if (f.only_fills_caches) return;
     add_branch(f, after_attention, residual, 1);
@@ -246,21 +260,28 @@ DecoderLayers make_gemma4_layers(const Builder& b, const Gemma4Config& config) {
   const auto embeddings =
       config.input_width > 0 ? std::make_shared<PerLayerEmbeddings>(b / "model", config) : nullptr;
   DecoderLayers layers;
-  std::vector<KvLocation> slots;
-  for (int i = 0; i < config.num_layers; ++i) {
+  std::vector<KvLocation> slots(config.num_layers);
+  std::array last_with_kv{config.num_layers,
+                          config.num_layers};  // of the full layers, and of the sliding ones
+  for (int i = b.options().first_layer; i < std::min(b.options().end_layer, config.num_layers); ++i) {
     const Builder own = b.layer(i);
     Gemma4LayerConfig c = config.layers[i];
     if (c.kv_from >= 0) c.attention.shared_kv = slots[c.kv_from];
+    if (c.kv_from >= 0) own.reads_layer(c.kv_from);
+    if (c.kv_from < 0) last_with_kv[c.attention.window > 0 ? 1 : 0] = i;
+    // An assistant reads those two layers' KV, and runs in the last pipeline stage.
+    if (i + 1 == config.num_layers) own.reads_layer(std::ranges::min(last_with_kv));
     auto layer = std::make_unique<Gemma4Layer>(own, c);
     if (embeddings) layer->input = std::make_unique<PerLayerInput>(own, c.norm, embeddings, i);
-    slots.push_back(layer->attention.kv_location());
+    slots[i] = layer->attention.kv_location();
     layers.push_back(std::move(layer));
   }
   return layers;
 }
 
 DecoderSpec read_gemma4(const ConfigFields& given) {
-  const Gemma4Config c = read_gemma4_config(given);
+  Gemma4Config c = read_gemma4_config(given);
+  c.rereads_embedding = c.input_width > 0;
   if (c.lacks_kv)
     fail("the model has no keys and values of its own, so it can only draft; name it in --draft");
   return {c, [c](const Builder& b) { return make_gemma4_layers(b, c); }};

@@ -16,4 +16,8 @@ std::optional<std::string> find_layout_error(const RankLayout& layout, const Dec
 // A valid layout for that many ranks, with as much tensor parallelism as the model allows.
 std::optional<RankLayout> suggest_layout(int ranks, const DecoderSpec& spec);
 
+// The first layer of each pipeline stage, and then the number of layers. The largest stage has as few weights
+// as it can, with the embedding and the head in the last. Empty if the model cannot have so many stages.
+std::vector<int> stage_edges(const ModelInfo& model, int stages);
+
 }  // namespace forerun

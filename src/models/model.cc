@@ -24,16 +24,30 @@ bool have_same_values(const MatrixSource& a, const MatrixSource& b) {
   return true;
 }
 
-// `ranks` is null to describe the whole model.
-BuildOptions build_options(const DecoderSpec& spec, const ModelOptions& options, Ranks* ranks) {
+BuildOptions whole_model(const DecoderSpec& spec, const ModelOptions& options) {
   // Under context parallelism, ranks store the keys of rows whose block tables they do not see.
   const bool frees = options.frees_windows && (options.ranks == nullptr || options.ranks->layout().cp == 1);
-  return {.ranks = ranks,
-          .int8_kv = options.int8_kv,
+  return {.int8_kv = options.int8_kv,
           .expire_windows_below = frees ? spec.config.max_length : 0,
           .context = options.context,
-          .max_window = options.max_window,
-          .original = options.original != nullptr ? &options.original->stack() : nullptr};
+          .max_window = options.max_window};
+}
+
+BuildOptions own_shard(const DecoderSpec& spec, const ModelOptions& options, const ModelInfo& info) {
+  BuildOptions own = whole_model(spec, options);
+  if (options.original != nullptr) own.original = &options.original->stack();
+  if (Ranks* ranks = own.ranks = options.ranks) {
+    own.layout = ranks->layout();
+    own.rank = ranks->rank();
+    own.kv_shards = own.layout.dcp;
+    own.kv_group = &ranks->kv_shards();
+  }
+  if (const Pipeline* pipeline = options.pipeline) {
+    const std::vector<int> edges = stage_edges(info, pipeline->stages());
+    own.first_layer = edges[pipeline->stage()];
+    own.end_layer = edges[pipeline->stage() + 1];
+  }
+  return own;
 }
 
 void ignore_mtp_layers(const DecoderConfig& config, Tensors& tensors) {
@@ -61,8 +75,8 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
              const ModelOptions& options)
     : spec_(std::move(spec)),
       options_(options),
-      info_(spec_.info(build_options(spec_, options, nullptr))),
-      stack_(build_options(spec_, options, options.ranks)),
+      info_(spec_.info(whole_model(spec_, options))),
+      stack_(own_shard(spec_, options, info_)),
       layers_(spec_.make_layers(Builder(stack_))),
       output_connection_(info_.streams > 1 ? spec_.make_output_connection(Builder(stack_) / "model")
                                            : nullptr),
@@ -71,7 +85,10 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
       embedding_(is_drafter() ? options.original->embedding() : nullptr) {
   if (options.vocabulary > 0) info_.vocabulary = options.vocabulary;
   const Notify tell = notify ? notify : [](const std::string&) {};
-  Builder(stack_).on_load([&](WeightLoader& loader) { load_embedding_and_head(loader, tell); });
+  Builder(stack_).on_load([&](WeightLoader& loader) {
+    ignore_other_stages(loader.tensors());
+    if (is_last_stage()) load_embedding_and_head(loader, tell);
+  });
   ignore_mtp_layers(info_, tensors);
   if (!spec_.tower) {
     for (const char* prefix : kTowerPrefixes) tensors.ignore(prefix);
@@ -88,8 +105,18 @@ Model::Model(Backend& backend, DecoderSpec spec, Tensors& tensors, const Notify&
                  if (options.place) host_layers_ = options.place(*this, weights);
                }});
   if (!head_) head_ = embedding_;
-  if (options.measure_importances != nullptr && stack_.can_refit())
+  if (options.measure_importances != nullptr && on_any_rank(stack_.can_refit()))
     stack_.refit(options.measure_importances(*this));
+}
+
+void Model::ignore_other_stages(Tensors& tensors) const {
+  for (int i = 0; i < info_.num_layers; ++i) {
+    if (i < stack_.options().first_layer || i >= stack_.options().end_layer)
+      tensors.ignore(fmt::format("model.layers.{}.", i));
+  }
+  for (const char* prefix : {"model.embed_tokens.", "lm_head."}) {
+    if (!is_last_stage()) tensors.ignore(prefix);
+  }
 }
 
 void Model::load_embedding_and_head(WeightLoader& loader, const Notify& notify) {
@@ -127,12 +154,15 @@ bool Model::has_w4a8_experts() const {
 
 Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_rows, int max_length,
                                     int more_tree_rows) const {
-  Activations memory{
-      .workspace = {arena, stack_, {info_.hidden, max_rows, max_length, max_logit_rows + more_tree_rows}},
-      .embedded = output_connection_ ? arena.matrix(DType::kF32, max_rows, info_.hidden) : Matrix{},
-      .residual = arena.matrix(DType::kF32, max_rows, info_.residual_width()),
-      .logit_residual = arena.matrix(DType::kF32, max_logit_rows, info_.residual_width()),
-      .logits = arena.matrix(DType::kF32, max_logit_rows, info_.vocabulary)};
+  const PassSizes sizes{info_.hidden, max_rows, max_length, max_logit_rows + more_tree_rows};
+  if (!is_last_stage()) max_logit_rows = 0;
+  Activations memory{.workspace = {arena, stack_, sizes},
+                     .embedded = output_connection_ || (info_.rereads_embedding && stages() > 1)
+                                     ? arena.matrix(DType::kF32, max_rows, info_.hidden)
+                                     : Matrix{},
+                     .residual = arena.matrix(DType::kF32, max_rows, info_.residual_width()),
+                     .logit_residual = arena.matrix(DType::kF32, max_logit_rows, info_.residual_width()),
+                     .logits = arena.matrix(DType::kF32, max_logit_rows, info_.vocabulary)};
   if (tower_) memory.images.emplace(arena, tower_->config().input, max_rows);
   if (!splits_head()) return memory;
   const int parts = rank_layout().tp;
@@ -143,6 +173,46 @@ Activations Model::make_activations(Arena& arena, int max_rows, int max_logit_ro
 
 void Model::forward(const Batch& batch, const Caches& caches, const Activations& memory,
                     const AuxHiddenStates& aux, const ImageRows& images) const {
+  if (pipeline() == nullptr) return run_layers(batch, caches, memory, aux, images);
+  const Passing passing{batch.rows.size, &memory, aux.features};
+  embed(batch, caches, memory, images);
+  if (is_last_stage()) pass_on(passing, {});
+  pass_on({}, passing);
+  run_layers(batch, caches, memory, aux, images);
+  if (!is_last_stage()) pass_on(passing, {});
+}
+
+void Model::embed_rows(const Forward& f, const Activations& memory, Matrix residual) const {
+  const Matrix embedded = output_connection_ ? memory.embedded.first(residual.rows) : residual;
+  f.enqueue(EmbedOp{*embedding_, f.batch.rows, embedded});
+  if (output_connection_) f.enqueue(FillStreamsOp{embedded, residual});
+  if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
+}
+
+void Model::embed(const Batch& batch, const Caches& caches, const Activations& memory,
+                  const ImageRows& images) const {
+  if (!is_last_stage()) return;
+  const Forward f{stack_, memory.workspace, caches, batch};
+  if (memory.images && images.runs.size > 0) memory.images->replace_placeholders(f, images);
+  embed_rows(f, memory, memory.residual.first(batch.rows.size));
+}
+
+void Model::pass_on(const Passing& leaving, const Passing& arriving) const {
+  const auto shift = [&](const auto& matrix_of, bool follows_embedding) {
+    const auto part = [&](const Passing& batch, bool is_embedded) {
+      const Matrix matrix =
+          batch.rows > 0 && (follows_embedding || !is_embedded) ? matrix_of(batch) : Matrix{};
+      return matrix.first(matrix.data != nullptr ? batch.rows : 0);
+    };
+    pipeline()->ring().shift(part(leaving, is_last_stage()), part(arriving, pipeline()->stage() == 0));
+  };
+  shift([](const Passing& batch) { return batch.memory->residual; }, true);
+  shift([](const Passing& batch) { return batch.features; }, false);
+  if (info_.rereads_embedding) shift([](const Passing& batch) { return batch.memory->embedded; }, false);
+}
+
+void Model::run_layers(const Batch& batch, const Caches& caches, const Activations& memory,
+                       const AuxHiddenStates& aux, const ImageRows& images) const {
   const std::optional<ContextParallel>& context = memory.workspace.context;
   // Ranks that hold the same weights must observe the same rows, or they would refit them differently.
   const bool splits = context && !is_drafter() && !stack_.is_observed() && ranks()->round().has_prefill &&
@@ -167,17 +237,18 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
 
   f.begin_pass(is_drafter() ? Pass::Kind::kDraft : Pass::Kind::kTarget);
   f.fill_rope_tables(f.batch.rows);
-  f.map_to_window_blocks();
+  f.map_to_own_blocks();
   if (image_input) image_input->find_rows(f, images);
-  const Matrix embedded = output_connection_ ? memory.embedded.first(residual.rows) : residual;
-  f.enqueue(EmbedOp{*embedding_, f.batch.rows, embedded});
-  if (output_connection_) f.enqueue(FillStreamsOp{embedded, residual});
-  if (info_.embedding_scale != 1) f.enqueue(ScaleAddOp{residual, info_.embedding_scale, residual, 0});
-  after_layers(0);
+  if (pipeline() == nullptr) embed_rows(f, memory, residual);
+  const int first_layer = stack_.options().first_layer;
+  if (first_layer == 0) after_layers(0);
+  f.embedded = pipeline() != nullptr ? memory.embedded.first(residual.rows) : residual;
+  if (info_.rereads_embedding && pipeline() != nullptr && first_layer == 0)
+    f.enqueue(CopyRowsOp{residual, f.embedded});
   // In prefill, the last layer skips what no logit row needs. Not so if a drafter reads all final hidden
   // states, nor with several ranks, whose expert exchange has a fixed number of rows.
   const bool keeps_few = 2 * batch.logit_rows.size < batch.rows.size && ranks() == nullptr &&
-                         std::ranges::count(aux.layers, info_.num_layers) == 0;
+                         is_last_stage() && std::ranges::count(aux.layers, info_.num_layers) == 0;
   const Matrix kept = memory.logit_residual.first(batch.logit_rows.size);
   for (int i = 0; i < std::ssize(layers_); ++i) {
     if (keeps_few && i + 1 == std::ssize(layers_)) {
@@ -185,10 +256,10 @@ void Model::forward(const Batch& batch, const Caches& caches, const Activations&
     } else {
       layers_[i]->forward(f, residual);
     }
-    after_layers(i + 1);
+    after_layers(first_layer + i + 1);
   }
 
-  if (batch.logit_rows.size == 0) return;
+  if (batch.logit_rows.size == 0 || !is_last_stage()) return;
   if (split != nullptr) split->restore(residual, memory.residual);
   const Matrix normed = f[final_norm_.output()].first(batch.logit_rows.size);
   norm_logit_rows(f, keeps_few ? kept : memory.residual,

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "comm/pipeline.h"
 #include "layers/image_input.h"
 #include "models/decoder_spec.h"
 #include "models/vision/tower.h"
@@ -19,7 +20,7 @@ inline constexpr const char* kMimoMtpPrefix = "model.mtp_layers.";
 // The memory of a model's forward pass.
 struct Activations {
   Workspace workspace;
-  Matrix embedded;  // only with several streams
+  Matrix embedded;  // only with several streams, or for Forward::embedded in a pipeline
   Matrix residual;
   Matrix logit_residual;  // of the logit rows alone, after the last layer
   Matrix logits;
@@ -54,6 +55,8 @@ struct ModelOptions {
   std::optional<Precision> tables;  // the precision of the embedding and head, if not `precision`
   int vocabulary = 0;               // cuts or pads the vocabulary; 0 keeps it
   Ranks* ranks = nullptr;
+  Pipeline* pipeline = nullptr;
+  int host_ranks = 1;  // the ranks on this host
   bool int8_kv = false;
   bool frees_windows = false;       // sliding-window KV expires; the scheduler must hand out those blocks
   std::optional<int> context;       // --max-model-len
@@ -79,21 +82,33 @@ class Model {
   Backend& backend() const { return stack_.backend(); }
   Ranks* ranks() const { return options_.ranks; }
   const RankLayout& rank_layout() const { return stack_.options().layout; }
+  Pipeline* pipeline() const { return options_.pipeline; }  // null with one stage
+  int stages() const { return pipeline() != nullptr ? pipeline()->stages() : 1; }
+  bool is_last_stage() const { return pipeline() == nullptr || pipeline()->is_last(); }
 
-  // All ranks must call these together.
+  // All ranks of the stage must call these together.
   std::size_t free_memory() const {
-    return ranks() != nullptr ? ranks()->free_memory() : backend().free_memory();
+    return ranks() != nullptr ? ranks()->free_memory() : backend().free_memory() / sharing_stages();
   }
   std::size_t total_memory() const {
-    return ranks() != nullptr ? ranks()->total_memory() : backend().total_memory();
+    return ranks() != nullptr ? ranks()->total_memory() : backend().total_memory() / sharing_stages();
+  }
+  // The ranks of all stages must call these together. They are for loading only.
+  template <class T>
+  T min_over_ranks(T own) const {
+    if (pipeline() != nullptr) return std::ranges::min(pipeline()->gather(own));
+    return ranks() != nullptr ? ranks()->min_over_ranks(own) : own;
+  }
+  bool on_any_rank(bool own) const { return min_over_ranks(own ? 0 : 1) == 0; }
+  template <class T>
+  T from_last_stage(const T& own) const {
+    return pipeline() != nullptr ? pipeline()->from_last(own) : own;
   }
 
-  int host_sharers() const { return ranks() != nullptr ? ranks()->host_sharers() : 1; }
   const HostLayers& host_layers() const { return host_layers_; }
   std::size_t bytes() const { return stack_.bytes().device + (tower_ ? tower_->bytes() : 0); }
-  std::size_t step_bytes() const {
-    return stack_.active_bytes().all() + head_->bytes;
-  }  // read by a decode step
+  // The bytes that a decode step reads.
+  std::size_t step_bytes() const { return stack_.active_bytes().all() + (head_ ? head_->bytes : 0); }
   // A decode step's time, as the bytes that the device would read in it.
   double step_cost() const {
     return static_cast<double>(step_bytes()) +
@@ -101,7 +116,7 @@ class Model {
   }
   bool has_w4a8_experts() const;
 
-  // Drafters may borrow these.
+  // Drafters may borrow these. Only the last pipeline stage has the first two.
   const WeightPtr& embedding() const { return embedding_; }
   const WeightPtr& head() const { return head_; }
   bool splits_head() const { return rank_layout().tp > 1; }
@@ -114,6 +129,18 @@ class Model {
   // Stores the rows' KV, and fills a row of memory.logits for each of batch.logit_rows.
   void forward(const Batch& batch, const Caches& caches, const Activations& memory,
                const AuxHiddenStates& aux, const ImageRows& images = {}) const;
+  // In a pipeline, forward() is three steps, which let several batches be in flight: the last stage embeds a
+  // batch, it moves on to each stage in turn, and that stage runs its layers.
+  void embed(const Batch& batch, const Caches& caches, const Activations& memory,
+             const ImageRows& images) const;
+  struct Passing {  // a batch that moves between two stages; none if it has no rows
+    int rows = 0;
+    const Activations* memory = nullptr;
+    Matrix features;  // as in AuxHiddenStates
+  };
+  void pass_on(const Passing& leaving, const Passing& arriving) const;
+  void run_layers(const Batch& batch, const Caches& caches, const Activations& memory,
+                  const AuxHiddenStates& aux, const ImageRows& images) const;
   // After verification: leaves the caches as if only the accepted tokens had run.
   void commit(const Caches& caches, const Batch& batch, const Activations& memory,
               DeviceSpan<Outcome> outcomes) const {
@@ -124,6 +151,9 @@ class Model {
   void forward_idle(const Activations& memory) const;
 
  private:
+  int sharing_stages() const { return pipeline() != nullptr ? pipeline()->sharers() : 1; }
+  void ignore_other_stages(Tensors& tensors) const;
+  void embed_rows(const Forward& f, const Activations& memory, Matrix residual) const;
   void load_embedding_and_head(WeightLoader& loader, const Notify& notify);
   void norm_logit_rows(const Forward& f, Matrix residual, RowMap rows, const Activations& memory,
                        Matrix normed) const;

@@ -23,6 +23,7 @@
 #include "ops/layer/moe.h"
 #include "ops/layer/moe_dispatch.h"
 #include "ops/layer/ngram_embedding.h"
+#include "ops/layer/sharded_kv.h"
 #include "ops/layer/short_conv.h"
 #include "ops/layer/sparse_gqa.h"
 #include "ops/layer/streams.h"
@@ -71,6 +72,7 @@ using Op = std::variant<
     MultiplyOp, FindImageRowsOp, SeeWholeImagesOp, PlaceImageRowsOp,
     // Portable ops of tensor, expert and context parallelism.
     SumPartsOp, DispatchLayoutOp, DispatchPackOp, KeepLocalExpertsOp, ZigzagRunsOp, ZigzagRowsOp, CopyColumnsOp,
+    ShardBatchOp, JoinQueriesOp, PackPartialsOp, MergePartialsOp, KeepBestOfAllRanksOp,
     // Portable ops of a round.
     AssignBlocksOp, InitTreesOp, CountRowsOp, PlaceRowsOp, BuildBatchOp, AcceptTokensOp,
     // Portable ops of drafters.

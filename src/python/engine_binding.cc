@@ -58,6 +58,8 @@ EngineOptions read_options(const std::string& text, decltype(EngineOptions::on_n
   }
   options.allowed_media_domains = fields.texts("allowed_media_domains");
   options.parallel.tensor = fields.count("tensor_parallel_size");
+  options.parallel.pipeline = fields.count("pipeline_parallel_size");
+  options.parallel.decode_context = fields.count("decode_context_parallel_size");
   options.parallel.data = fields.count("data_parallel_size");
   options.expert_cache_gib = fields.number("expert_cache_gib");
   options.kv_host_gib = fields.number("kv_host_gib");

@@ -8,7 +8,8 @@ namespace forerun {
 EngineCore::EngineCore(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
                        Drafter* drafter, const KvFolder* folder)
     : replicas_(model, limits, eos_tokens, drafter, folder),
-      lookahead_(model.backend().traits().runs_ahead() ? 1 : 0) {
+      lookahead_(model.backend().traits().runs_ahead() ? 1 : 0),
+      has_stages_(model.stages() > 1) {
   DiskProbe is_on_disk;
   if (folder != nullptr) is_on_disk = std::bind_front(&KvFolder::has, folder);
   for (int replica = 0; replica < replicas(); ++replica) {
@@ -62,7 +63,7 @@ bool EngineCore::has_disk_work() {
 StepReport EngineCore::step() {
   StepReport report;
   collect_disk_jobs(false, report);
-  const bool has_run = run_rounds(report);
+  const bool has_run = has_stages_ ? run_stages(report) : run_rounds(report);
   // The copies use the time in which the device would be idle. A waiting request may also need its files
   // loaded.
   if (!has_run || unfinished() == 0) transfer_between_rounds();
@@ -88,37 +89,62 @@ void EngineCore::collect_disk_jobs(bool waits, StepReport& report) {
   if (!error.empty()) report.disk_error = error;
 }
 
-// Returns whether it has collected a round.
+// Returns nothing if no request can run until the rounds in flight are collected.
+std::optional<EngineCore::Plans> EngineCore::start_round(StepReport& report) {
+  Plans plans;
+  for (Planner& planner : planners_) {
+    plans.push_back(planner.scheduler.plan());
+    for (const Admission& admission : plans.back().admissions)
+      report.admitted.push_back({admission.id, admission.cached});
+  }
+  for (int replica = 0; replica < replicas(); ++replica) {
+    if (plans[replica].seqs.empty() && plans[replica].has_work())
+      replicas_.run_between_rounds(replica, std::exchange(plans[replica], {}));
+  }
+  if (std::ranges::all_of(plans, [](const StepPlan& plan) { return plan.seqs.empty(); })) return std::nullopt;
+  replicas_.start(plans, [&](std::span<DraftTree> trees) {
+    for (int seq = 0; seq < std::ssize(trees); ++seq) {
+      if (GrammarState* grammar = grammar_of(0, plans[0], seq)) grammar->prune(trees[seq]);
+    }
+  });
+  return plans;
+}
+
+void EngineCore::finish_round(const Plans& plans) {
+  for (int replica = 0; replica < replicas(); ++replica) {
+    if (plans[replica].has_masks) mask(replica, plans[replica]);
+  }
+  replicas_.finish(plans);
+}
+
+// This and run_stages() return whether they have collected a round.
 bool EngineCore::run_rounds(StepReport& report) {
   // Enqueue the next round before collecting the one in flight, so the device never waits for the host.
-  for (bool has_collected = false; in_flight_.size() <= lookahead_;) {
-    Plans plans;
-    for (Planner& planner : planners_) {
-      plans.push_back(planner.scheduler.plan());
-      for (const Admission& admission : plans.back().admissions)
-        report.admitted.push_back({admission.id, admission.cached});
-    }
-    for (int replica = 0; replica < replicas(); ++replica) {
-      if (plans[replica].seqs.empty() && plans[replica].has_work())
-        replicas_.run_between_rounds(replica, std::exchange(plans[replica], {}));
-    }
-    if (std::ranges::all_of(plans, [](const StepPlan& plan) { return plan.seqs.empty(); })) break;
-    replicas_.start(plans, [&](std::span<DraftTree> trees) {
-      for (int seq = 0; seq < std::ssize(trees); ++seq) {
-        if (GrammarState* grammar = grammar_of(0, plans[0], seq)) grammar->prune(trees[seq]);
-      }
-    });
+  while (in_flight_.size() <= lookahead_) {
+    std::optional<Plans> plans = start_round(report);
+    if (!plans) break;
     // Grammar masks depend on the tokens that the previous round accepted, so collect that round first.
-    has_collected = !in_flight_.empty() && std::ranges::any_of(plans, &StepPlan::has_masks);
+    const bool has_collected = !in_flight_.empty() && std::ranges::any_of(*plans, &StepPlan::has_masks);
     if (has_collected) collect_oldest(report);
-    for (int replica = 0; replica < replicas(); ++replica) {
-      if (plans[replica].has_masks) mask(replica, plans[replica]);
-    }
-    replicas_.finish(plans);
-    in_flight_.push_back(std::move(plans));
+    finish_round(*plans);
+    in_flight_.push_back(*std::move(plans));
     if (has_collected) return true;
   }
   if (in_flight_.empty()) return false;
+  collect_oldest(report);
+  return true;
+}
+
+bool EngineCore::run_stages(StepReport& report) {
+  do {
+    // A later plan could give away the rows of the tiles that a round reads.
+    const bool must_wait = !in_flight_.empty() && !in_flight_.back()[0].images.runs.empty();
+    if (std::optional<Plans> plans = must_wait ? std::nullopt : start_round(report))
+      in_flight_.push_back(*std::move(plans));
+    if (in_flight_.empty()) return false;
+    replicas_.advance();
+  } while (!runner().is_ready());
+  finish_round(in_flight_.front());
   collect_oldest(report);
   return true;
 }

@@ -41,7 +41,7 @@ struct StepReport {
 };
 
 // Schedules and runs rounds, on token ids only. On a back end that runs ahead, it keeps one round in flight
-// while it plans the next.
+// while it plans the next. In a pipeline, it keeps one in each stage.
 class EngineCore {
  public:
   // `model`, `drafter` and `folder` must outlive the core. The last two may be null.
@@ -77,7 +77,10 @@ class EngineCore {
   };
   using Plans = std::vector<StepPlan>;  // by replica
 
+  std::optional<Plans> start_round(StepReport& report);
+  void finish_round(const Plans& plans);
   bool run_rounds(StepReport& report);
+  bool run_stages(StepReport& report);
   void transfer_between_rounds();
   void collect_disk_jobs(bool waits, StepReport& report);
   GrammarState* grammar_of(int replica, const StepPlan& plan, int seq);
@@ -90,6 +93,7 @@ class EngineCore {
   std::deque<Planner> planners_;
   RequestId next_id_ = 0;
   std::size_t lookahead_;
+  bool has_stages_;
   std::deque<Plans> in_flight_;
   std::map<RequestId, GrammarState> grammars_;
   std::vector<std::uint32_t> masks_;

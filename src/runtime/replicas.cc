@@ -42,30 +42,35 @@ void read_plan(WireReader& wire, StepPlan& plan, std::deque<TokenizedRequest>& r
 
 Replicas::Replicas(const Model& model, const Limits& limits, const std::vector<Token>& eos_tokens,
                    Drafter* drafter, const KvFolder* folder)
-    : ranks_(model.ranks()), runner_(model, limits, eos_tokens, drafter, folder) {}
+    : ranks_(model.ranks()),
+      world_(model.stages() > 1  ? &model.pipeline()->world()
+             : ranks_ != nullptr ? &ranks_->world()
+                                 : nullptr),
+      has_stages_(model.stages() > 1),
+      runner_(model, limits, eos_tokens, drafter, folder) {}
 
 Replicas::~Replicas() {
-  for (int replica = 0; replica < size() && ranks_ != nullptr && ranks_->rank() == 0; ++replica)
+  for (int replica = 0; replica < size() && world_ != nullptr && world_->rank() == 0; ++replica)
     send_to_replica(replica, WireWriter()(Command::kStop).bytes());
 }
 
 void Replicas::send_to_replica(int replica, const std::string& message) const {
   for (int rank = std::max(first_rank_of(replica), 1); rank < first_rank_of(replica + 1); ++rank)
-    ranks_->world().send(rank, message);
+    world_->send(rank, message);
 }
 
 void Replicas::start(std::span<const StepPlan> plans, const PruneTrees& prune) {
-  if (ranks_ == nullptr) return runner_.start(plans[0], prune);
+  if (world_ == nullptr) return runner_.start(plans[0], prune);
   for (int replica = 0; replica < size(); ++replica) {
     WireWriter wire;
-    write_plan(wire(Command::kStart, ranks_->forced), plans[replica]);
+    write_plan(wire(Command::kStart, ranks_ != nullptr ? ranks_->forced : std::nullopt), plans[replica]);
     send_to_replica(replica, wire.bytes());
   }
   runner_.start(plans[0]);
 }
 
 void Replicas::run_between_rounds(int replica, const StepPlan& plan) {
-  if (ranks_ != nullptr) {
+  if (world_ != nullptr) {
     WireWriter wire;
     write_plan(wire(Command::kBetweenRounds), plan);
     send_to_replica(replica, wire.bytes());
@@ -73,50 +78,59 @@ void Replicas::run_between_rounds(int replica, const StepPlan& plan) {
   if (replica == 0) runner_.run_between_rounds(plan);
 }
 
+void Replicas::advance() {
+  send_to_replica(0, WireWriter()(Command::kAdvance).bytes());
+  runner_.advance();
+}
+
 Layout Replicas::layout(int replica) {
   if (replica == 0) return runner_.layout();
-  ranks_->world().send(first_rank_of(replica), WireWriter()(Command::kLayout).bytes());
-  WireReader(ranks_->world().receive(first_rank_of(replica)))(runs_, trees_);
+  world_->send(first_rank_of(replica), WireWriter()(Command::kLayout).bytes());
+  WireReader(world_->receive(first_rank_of(replica)))(runs_, trees_);
   return {runs_, trees_};
 }
 
 void Replicas::mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks) {
-  if (ranks_ != nullptr) send_to_replica(replica, WireWriter()(Command::kMask, run, masks).bytes());
+  if (world_ != nullptr) send_to_replica(replica, WireWriter()(Command::kMask, run, masks).bytes());
   if (replica == 0) runner_.mask(run, masks);
 }
 
 void Replicas::finish(std::span<const StepPlan> plans) {
-  for (int replica = 0; replica < size() && ranks_ != nullptr; ++replica) {
-    if (plans[replica].has_masks) send_to_replica(replica, WireWriter()(Command::kFinish).bytes());
+  for (int replica = 0; replica < size() && world_ != nullptr; ++replica) {
+    if (plans[replica].has_masks || has_stages_)
+      send_to_replica(replica, WireWriter()(Command::kFinish).bytes());
   }
-  runner_.finish(plans[0]);
+  runner_.finish();
 }
 
 RoundResult Replicas::collect(int replica) {
-  if (ranks_ != nullptr) send_to_replica(replica, WireWriter()(Command::kCollect).bytes());
+  if (world_ != nullptr) send_to_replica(replica, WireWriter()(Command::kCollect).bytes());
   if (replica == 0) return runner_.collect();
   RoundTime time;
-  WireReader(ranks_->world().receive(first_rank_of(replica)))(outcomes_, trees_, time, scores_);
+  WireReader(world_->receive(first_rank_of(replica)))(outcomes_, trees_, time, scores_);
   return {outcomes_, trees_, time, scores_};
 }
 
 void Replicas::follow() {
-  Peers& world = ranks_->world();
-  const bool reports = ranks_->rank() % ranks_->layout().replica_ranks() == 0;
-  StepPlan plan;
+  Peers& world = *world_;
+  const bool reports = world.rank() % first_rank_of(1) == 0;
   for (Command command{}; command != Command::kStop;) {
     WireReader wire(world.receive(0));
     wire(command);
     std::deque<TokenizedRequest> requests;
+    StepPlan plan;
     if (command == Command::kStart) {
-      wire(ranks_->forced);
+      std::optional<Exchange> forced;
+      wire(forced);
+      if (ranks_ != nullptr) ranks_->forced = forced;
       read_plan(wire, plan, requests);
       runner_.start(plan);
-      if (!plan.has_masks) runner_.finish(plan);
+      if (!plan.has_masks && !has_stages_) runner_.finish();
+    } else if (command == Command::kAdvance) {
+      runner_.advance();
     } else if (command == Command::kBetweenRounds) {
-      StepPlan between;
-      read_plan(wire, between, requests);
-      runner_.run_between_rounds(between);
+      read_plan(wire, plan, requests);
+      runner_.run_between_rounds(plan);
     } else if (command == Command::kLayout) {
       const auto [runs, trees] = runner_.layout();
       world.send(0, WireWriter()(runs, trees).bytes());
@@ -126,7 +140,7 @@ void Replicas::follow() {
       wire(run, masks);
       runner_.mask(run, masks);
     } else if (command == Command::kFinish) {
-      runner_.finish(plan);
+      runner_.finish();
     } else if (command == Command::kCollect) {
       const auto [outcomes, trees, time, scores] = runner_.collect();
       if (reports) world.send(0, WireWriter()(outcomes, trees, time, scores).bytes());

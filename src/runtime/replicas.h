@@ -25,6 +25,7 @@ class Replicas {
   // Takes one plan for each replica; an idle replica's has no sequences. Only a single rank uses `prune`.
   void start(std::span<const StepPlan> plans, const PruneTrees& prune);
   void run_between_rounds(int replica, const StepPlan& plan);  // as in ModelRunner
+  void advance();                                              // as in ModelRunner
   DiskWorker* disk() { return runner_.disk(); }
   Layout layout(int replica);
   void mask(int replica, const SequenceRows& run, std::span<const std::uint32_t> masks);
@@ -35,12 +36,14 @@ class Replicas {
   void follow();
 
  private:
-  enum class Command { kStart, kBetweenRounds, kLayout, kMask, kFinish, kCollect, kStop };
+  enum class Command { kStart, kAdvance, kBetweenRounds, kLayout, kMask, kFinish, kCollect, kStop };
 
-  int first_rank_of(int replica) const { return replica * ranks_->layout().replica_ranks(); }
+  int first_rank_of(int replica) const { return replica * world_->size() / size(); }
   void send_to_replica(int replica, const std::string& message) const;
 
   Ranks* ranks_;
+  Peers* world_;  // null with a single rank
+  bool has_stages_;
   ModelRunner runner_;
   // Buffers for the last reply from another replica.
   std::vector<SequenceRows> runs_;

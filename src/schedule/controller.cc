@@ -25,6 +25,11 @@ constexpr double kMinRowGain = 0.002;   // expected tokens that even a seemingly
 constexpr double kTrialDiscount = 0.3;  // off the row prices, in a round that explores
 constexpr double kDoubtfulGain = 1.2;   // below this speed-up, a few rounds try plain decoding
 
+// With priced rows on a GPU: the rows that a request may have beyond the usual number, and for how many
+// rounds after a node was worth its price. They enlarge the round's bucket, even if unused.
+constexpr int kSpareRows = 7;
+constexpr int kSpareRounds = 32;
+
 // Caps Sizing::least_trust, relative to the mean trust, so that some request always gets the chosen drafter.
 constexpr double kMostTrustAsked = 0.7;
 constexpr double kLongestWait = 100;     // rounds that a request can be expected to last
@@ -156,13 +161,15 @@ Sizing Controller::plan(const Load& load) {
                 .width = width_for(load, best.draft_rows),
                 .expand_chance = runs_ahead_ ? 0 : expand_chance(load, best.draft_rows)};
   if (runs_ahead_ && counts_rows_ && !explores && !gains_too_little) {
-    // The trees are not known yet, so the budget allows for good ones, and the price decides.
-    constexpr int kSpareRows = 7;
+    // The trees are not known yet, so the price decides. While good nodes turn up, the budget has rows for
+    // them.
     const int more = padded(load, best.draft_rows + load.drafting);
     row_price_ = rate_ * (1 - row_discount_) *
                  (verify_seconds(load, more) - verify_seconds(load, best.draft_rows)) /
                  std::max(more - best.draft_rows, 1);
-    sizing.draft_rows = padded(load, best.draft_rows + kSpareRows * load.drafting);
+    const bool is_trusted = !probes && (sizing.depth == 0 || drafted_ == kDraftsToJudge);
+    if (is_trusted && rounds_ < spare_rows_until_)
+      sizing.draft_rows = padded(load, best.draft_rows + kSpareRows * load.drafting);
   }
   if (sizing.depth > 0) {
     // A request's gain is proportional to its trust, and must cover the drafter's extra work for it.
@@ -290,6 +297,9 @@ void Controller::learn(const StepPlan& plan, std::span<const DraftTree> trees,
     if (plan.seqs[i].max_nodes == 1 || plan.seqs[i].is_static || outcomes[i].count == 0) continue;
     calibration_.learn(plan.seqs[i].slot, trees[i], outcomes[i]);
     dynamic.push_back(&trees[i]);
+    if (trees[i].size + trees[i].trimmed > 1 && trees[i].score[1] > plan.control.least_score &&
+        plan.control.least_score > 0)
+      spare_rows_until_ = rounds_ + kSpareRounds;
     if (!plan.seqs[i].neural) continue;
     drafted += outcomes[i].drafts.first != FirstDraft::kNone ? 1 : 0;
     neural = static_cast<int>(dynamic.size());

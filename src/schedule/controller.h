@@ -76,8 +76,9 @@ class Controller {
   double probe_credit_ = 0;   // time saved up for the next probe, in plain decode steps
   double probe_promise_ = 0;  // the last probe's expected gain; charged if it gains nothing
   std::int64_t rounds_ = 0;
-  std::int64_t seqs_ = 0;  // sequences that could have had neural drafts, summed over the rounds
-  int drafted_ = 0;        // sequences that the neural drafter has drafted for
+  std::int64_t spare_rows_until_ = 0;  // a value of rounds_
+  std::int64_t seqs_ = 0;              // sequences that could have had neural drafts, summed over the rounds
+  int drafted_ = 0;                    // sequences that the neural drafter has drafted for
   int trials_ = 0;
 };
 

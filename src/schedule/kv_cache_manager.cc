@@ -20,8 +20,8 @@ void append_bytes(std::string& key, std::span<const T> values) {
 // The prefix that ends `count` tokens after the chain's known blocks. It includes the next token, since
 // EAGLE's KV for a token depends on the next one. It also includes the overlapping tiles, since all
 // placeholders have one id.
-Prefix next_prefix(const BlockChain& chain, std::span<const Token> tokens, int count = kBlockTokens) {
-  const int first = kBlockTokens * chain.known();
+Prefix next_prefix(const BlockChain& chain, std::span<const Token> tokens, int count) {
+  const int first = chain.block_tokens * chain.known();
   const std::span<const PromptTile> tiles = tiles_between(chain.tiles, first, first + count + 1);
   std::string key;
   append_bytes<int>(key, std::array{first, count, static_cast<int>(tiles.size())});
@@ -37,32 +37,36 @@ Prefix next_prefix(const BlockChain& chain, std::span<const Token> tokens, int c
 }  // namespace
 
 KvCacheManager::KvCacheManager(const Limits& limits, CacheKinds kinds, DiskProbe is_on_disk)
-    : most_idle_(limits.idle_blocks),
+    : block_tokens_(limits.block_tokens()),
+      most_idle_(limits.idle_blocks),
       kinds_(kinds),
       restore_costs_(limits.tiers.restore_costs),
       // A prompt takes all its blocks at once, but its windows chunk by chunk.
       pools_{{{kBlockEntry, limits.blocks, limits.tiers, limits.blocks_per_sequence()},
               {kWindowEntry, limits.window_blocks(kinds.window), limits.tiers,
-               ceil_div(limits.prefill_chunk, kBlockTokens)},
+               ceil_div(limits.prefill_chunk, block_tokens_)},
               {kSnapshotEntry, limits.snapshots, limits.tiers, 2 * kMaxSnapshotPoints}}},
       is_on_disk_(std::move(is_on_disk)) {}
 
 BlockChain KvCacheManager::find_prefix(std::span<const Token> tokens, const std::string& salt,
                                        std::vector<PromptTile> tiles, auto has) const {
   const auto length = static_cast<int>(tokens.size());
-  BlockChain chain{.salt = salt, .tiles = std::move(tiles), .prompt_blocks = ceil_div(length, kBlockTokens)};
-  while (chain.known() < (length - 1) / kBlockTokens) {
-    const Prefix prefix = next_prefix(chain, tokens);
+  BlockChain chain{.salt = salt,
+                   .tiles = std::move(tiles),
+                   .block_tokens = block_tokens_,
+                   .prompt_blocks = ceil_div(length, block_tokens_)};
+  while (chain.known() < (length - 1) / block_tokens_) {
+    const Prefix prefix = next_prefix(chain, tokens, block_tokens_);
     if (!has(kBlockEntry, prefix)) break;
     chain.prefixes.push_back(prefix);
   }
   chain.matched = chain.known();
-  for (int count = std::min(length - chain.known() * kBlockTokens, kBlockTokens) - 1;
+  for (int count = std::min(length - chain.known() * block_tokens_, block_tokens_) - 1;
        kinds_.is_recurrent && count > 0 && chain.tail_tokens == 0; --count) {
     chain.tail_prefix = next_prefix(chain, tokens, count);
     if (!has(kBlockEntry, chain.tail_prefix) || !has(kSnapshotEntry, chain.tail_prefix)) continue;
     const auto has_window = [&](const Prefix& prefix) { return has(kWindowEntry, prefix); };
-    const auto window = chain.prefixes.begin() + first_in_window(chain.known() * kBlockTokens + count);
+    const auto window = chain.prefixes.begin() + first_in_window(chain.known() * block_tokens_ + count);
     if (kinds_.window == 0 ||
         (has_window(chain.tail_prefix) && std::all_of(window, chain.prefixes.end(), has_window)))
       chain.tail_tokens = count;
@@ -161,7 +165,7 @@ void KvCacheManager::finish(const DiskJob& job) {
 }
 
 Transfers KvCacheManager::take_transfers(int rows, int prompts) {
-  const int blocks = 8 + rows / kBlockTokens * 2;
+  const int blocks = 8 + rows / block_tokens_ * 2;
   Transfers transfers{.disk = std::exchange(new_loads_, {})};
   for (const EntryKind kind : kEntryKinds)
     pools_[kind].take(kind == kSnapshotEntry ? 1 + prompts * kMaxSnapshotPoints : blocks, transfers);
@@ -193,12 +197,12 @@ int KvCacheManager::start_prefill(BlockChain& chain, int length, int history) {
   }
   static_assert(kMaxSnapshotPoints == 8);
   // If the last turn starts inside the matched tail, the snapshot goes to that block's end.
-  const int last_turn = std::min(std::max(history, round_up(cached, kBlockTokens)), length - 1);
-  chain.saved_points = {length - 1, chain.matched * kBlockTokens, last_turn};
-  for (int& point : chain.saved_points) point -= point % kBlockTokens;
-  for (const int end : {length - 1, chain.matched * kBlockTokens, last_turn, length - 64, length - 256,
+  const int last_turn = std::min(std::max(history, round_up(cached, block_tokens_)), length - 1);
+  chain.saved_points = {length - 1, chain.matched * block_tokens_, last_turn};
+  for (int& point : chain.saved_points) point -= point % block_tokens_;
+  for (const int end : {length - 1, chain.matched * block_tokens_, last_turn, length - 64, length - 256,
                         length - 1024, length - 4096, length > 2048 ? length / 2 : 0}) {
-    const int point = end / kBlockTokens * kBlockTokens;
+    const int point = end / block_tokens_ * block_tokens_;
     if (most_idle_ > 0 && point > cached && snapshots.free() > 0 &&
         std::ranges::count(chain.snapshot_points, point, &SnapshotPoint::length) == 0)
       chain.snapshot_points.push_back({point, snapshots.allocate()});
@@ -211,9 +215,9 @@ int KvCacheManager::start_prefill(BlockChain& chain, int length, int history) {
 // If another request has already cached the same tokens, this chain's block stays private.
 void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, int cached) {
   auto& [blocks, windows, snapshots] = pools_;
-  while (most_idle_ > 0 && chain.known() < cached / kBlockTokens) {
+  while (most_idle_ > 0 && chain.known() < cached / block_tokens_) {
     const int index = chain.known();
-    const Prefix prefix = chain.prefixes.emplace_back(next_prefix(chain, tokens));
+    const Prefix prefix = chain.prefixes.emplace_back(next_prefix(chain, tokens, block_tokens_));
     if (blocks.set_prefix(chain.blocks[index], prefix)) keep(kBlockEntry, prefix);
     if (kinds_.window > 0) windows.set_prefix(chain.windows[index - chain.expired], prefix);
     if (chain.snapshot_points.empty() || chain.snapshot_points.back().length > chain.matched_tokens())
@@ -226,7 +230,7 @@ void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, i
   }
   // Windows are large, so only those at the end of the prompt, and where the request stops, may leave the
   // device.
-  const int first_kept = first_in_window(chain.prompt_blocks * kBlockTokens - kLastTurnTokens);
+  const int first_kept = first_in_window(chain.prompt_blocks * block_tokens_ - kLastTurnTokens);
   for (; !chain.windows.empty() && chain.expired < first_in_window(cached); ++chain.expired) {
     const bool is_prompt = chain.expired < chain.prompt_blocks;
     if (is_prompt && chain.expired >= first_kept && most_idle_ > 0)
@@ -238,7 +242,7 @@ void KvCacheManager::publish(BlockChain& chain, std::span<const Token> tokens, i
 
 int KvCacheManager::publish_end(BlockChain& chain, std::span<const Token> tokens, int cached) {
   auto& [blocks, windows, snapshots] = pools_;
-  const int count = cached % kBlockTokens;
+  const int count = cached % block_tokens_;
   if (!kinds_.is_recurrent || most_idle_ == 0 || snapshots.free() == 0 || cached == 0) return -1;
   const Prefix prefix = count > 0 ? next_prefix(chain, tokens, count) : chain.prefixes.back();
   if (count > 0 && blocks.set_prefix(chain.blocks[chain.known()], prefix)) keep(kBlockEntry, prefix);
@@ -256,7 +260,7 @@ int KvCacheManager::publish_end(BlockChain& chain, std::span<const Token> tokens
 
 void KvCacheManager::retire(BlockChain& chain) {
   // A later request continues from the last full block, whose window may start in a block that has expired.
-  for (int index = first_in_window(chain.known() * kBlockTokens);
+  for (int index = first_in_window(chain.known() * block_tokens_);
        index < std::min(chain.windows_end(), chain.known()); ++index)
     keep(kWindowEntry, chain.prefixes[index]);
   // A prefix is useless without its start, so the folder must drop its end first.

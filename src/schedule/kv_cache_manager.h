@@ -16,6 +16,7 @@ struct BlockChain {
 
   std::string salt;               // the request's cache_salt
   std::vector<PromptTile> tiles;  // of the request's images
+  int block_tokens = kBlockTokens;
   std::vector<int> blocks;
   std::vector<Prefix> prefixes;  // of the leading blocks that were matched in, or published to, the cache
 
@@ -36,7 +37,7 @@ struct BlockChain {
   int size() const { return static_cast<int>(blocks.size()); }
   int known() const { return static_cast<int>(prefixes.size()); }
   int on_device() const { return size() - static_cast<int>(std::ranges::count(blocks, kOnHost)); }
-  int matched_tokens() const { return known() * kBlockTokens + tail_tokens; }
+  int matched_tokens() const { return known() * block_tokens + tail_tokens; }
   int windows_end() const { return expired + static_cast<int>(windows.size()); }
   // Of all matched tokens, of which there must be some.
   const Prefix& end_prefix() const { return tail_tokens > 0 ? tail_prefix : prefixes.back(); }
@@ -95,9 +96,10 @@ class KvCacheManager {
                          std::vector<PromptTile> tiles, auto has) const;
   // Calls visit(kind, prefix) for each entry that a request needs to continue from a fresh match.
   void for_each_entry(const BlockChain& chain, auto visit) const;
-  int first_in_window(int cached) const { return greater(cached - kinds_.window, 0) / kBlockTokens; }
+  int first_in_window(int cached) const { return greater(cached - kinds_.window, 0) / block_tokens_; }
   void keep(EntryKind kind, const Prefix& prefix, bool is_worth_a_file = true);
 
+  int block_tokens_;
   int most_idle_;
   CacheKinds kinds_;
   ByKind<double> restore_costs_;

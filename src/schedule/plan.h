@@ -57,6 +57,13 @@ struct ImageLimits {
   int slice_rows = 1 << 30;       // the tower reads about this many in the time of a usual prefill chunk
 };
 
+// The hidden states that a drafter reads, for the pipeline stages without that drafter. See AuxHiddenStates.
+struct Taps {
+  std::vector<int> layers;
+  int cols = 0;
+  bool keeps_streams = false;
+};
+
 struct Limits {
   int max_batch = 0;
   int max_length = 0;
@@ -71,7 +78,12 @@ struct Limits {
   ImageLimits images;
   TierLimits tiers;
   std::size_t expert_cache_bytes = 0;  // of the GPU, for experts that are in host memory
+  int stages = 1;                      // of the pipeline, which holds as many rounds
+  Taps taps;
+  int kv_shards = 1;  // see KvShard
 
+  // The tokens in one of `blocks`.
+  int block_tokens() const { return kBlockTokens * kv_shards; }
   // A chunk may run over, to the end of a tile.
   int max_prefill_rows() const { return prefill_chunk + (images.is_bidirectional ? images.tile_rows : 0); }
   int max_tree_rows() const {
@@ -81,17 +93,17 @@ struct Limits {
   int prefill_logit_rows() const { return lesser(greater(max_batch, 64), prefill_chunk); }
   // A tree's nodes take consecutive KV cells, so this many may lie beyond max_length.
   int tree_cells() const { return greater(drafts.max_nodes, drafts.drafter.scratch_cells); }
-  int blocks_per_sequence() const { return ceil_div(max_length + tree_cells(), kBlockTokens); }
+  int blocks_per_sequence() const { return ceil_div(max_length + tree_cells(), block_tokens()); }
   // Enough KV blocks that no request ever waits for one.
   int ample_blocks() const { return max_batch * (blocks_per_sequence() + 1); }
 
-  // KV blocks for sliding-window layers: enough that no request waits for one, with two rounds in flight.
+  // KV blocks for sliding-window layers: enough that no request waits for one, with all rounds in flight.
   // Blocks beyond that hold cached prefixes.
   int window_blocks(int window) const {
     if (window == 0) return 0;
     constexpr int kSpareTokens = 4096;
-    const std::int64_t per_slot = ceil_div(window + 2 * tree_cells(), kBlockTokens) + 3;
-    const int shared = ceil_div(2 * max_prefill_rows() + kSpareTokens, kBlockTokens);
+    const std::int64_t per_slot = ceil_div(window + 2 * tree_cells(), block_tokens()) + 3;
+    const int shared = ceil_div(greater(stages, 2) * max_prefill_rows() + kSpareTokens, block_tokens());
     return static_cast<int>(lesser<std::int64_t>(max_batch * per_slot + shared, blocks));
   }
 };

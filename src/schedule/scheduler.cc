@@ -8,7 +8,7 @@ namespace forerun {
 Scheduler::Scheduler(const Limits& limits, Controller* controller, CacheKinds kinds, DiskProbe is_on_disk)
     : limits_(limits), kinds_(kinds), controller_(controller), blocks_(limits, kinds, std::move(is_on_disk)) {
   // With this many blocks, the oldest request can always finish.
-  FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, kBlockTokens));
+  FORERUN_CHECK(limits.blocks >= ceil_div(limits.max_length, limits.block_tokens()));
   if (limits.chunk_hints) chunks_.emplace(*limits.chunk_hints, limits.usual_chunk, limits.prefill_chunk);
   running_.reserve(limits.max_batch);  // Admission points into it
   for (int slot = limits.max_batch - 1; slot >= 0; --slot) free_slots_.push_back(slot);
@@ -22,7 +22,8 @@ void Scheduler::add(RequestId id, TokenizedRequest request) {
 
 void Scheduler::cancel(RequestId id) {
   if (const auto running = std::ranges::find(running_, id, &Entry::id); running != running_.end()) {
-    retire(running, running->prefill_left == 0 && running->has_settled());
+    running->is_cancelled = true;
+    if (running->rounds_in_stages == 0) retire(running, running->prefill_left == 0 && running->has_settled());
   } else {
     std::erase_if(waiting_, [id](const Entry& entry) { return entry.id == id; });
   }
@@ -55,13 +56,18 @@ std::ptrdiff_t Scheduler::running_index_of(std::int64_t admission_id) const {
 
 std::optional<RequestId> Scheduler::request_of(const StepPlan& plan, int index) const {
   const std::ptrdiff_t place = running_index_of(plan.admission_ids[index]);
-  return place < 0 ? std::nullopt : std::optional(running_[place].id);
+  return place < 0 || running_[place].is_cancelled ? std::nullopt : std::optional(running_[place].id);
 }
 
 std::optional<RequestId> Scheduler::consume(const StepPlan& plan, int index, const Outcome& outcome) {
   const std::ptrdiff_t place = running_index_of(plan.admission_ids[index]);
   if (place < 0) return std::nullopt;
   const auto entry = running_.begin() + place;
+  if (limits_.stages > 1) --entry->rounds_in_stages;
+  if (entry->is_cancelled) {
+    if (entry->rounds_in_stages == 0) retire(entry, false);
+    return std::nullopt;
+  }
   const RequestId id = entry->id;
   for (int i = 0; i < outcome.count; ++i) entry->request.tokens.push_back(outcome.samples[i].token);
   const SequencePlan& seq = plan.seqs[index];
@@ -85,7 +91,7 @@ void Scheduler::learn(const StepPlan& plan, const RoundTime& time) {
 }
 
 bool Scheduler::reserve(Entry& entry, int cells, StepPlan& plan) {
-  const int wanted = ceil_div(cells, kBlockTokens);
+  const int wanted = ceil_div(cells, limits_.block_tokens());
   if (wanted - entry.chain.size() > blocks_.free()) return false;
   for (int index = entry.chain.size(); index < wanted; ++index) {
     blocks_.extend(entry.chain);
@@ -114,7 +120,8 @@ bool Scheduler::must_settle() const {
   int missing = 0;
   for (const Entry& entry : running_) {
     if (entry.decodes())
-      missing += std::max(ceil_div(entry.last_root_index() + 1, kBlockTokens) - entry.chain.size(), 0);
+      missing +=
+          std::max(ceil_div(entry.last_root_index() + 1, limits_.block_tokens()) - entry.chain.size(), 0);
   }
   return missing > blocks_.free() && !std::ranges::all_of(running_, &Entry::has_settled);
 }
@@ -127,6 +134,7 @@ bool Scheduler::reserve_or_preempt(StepPlan& plan) {
   for (std::size_t i = 0; i < running_.size(); ++i) {
     while (i < running_.size() && running_[i].decodes() &&
            !reserve(running_[i], running_[i].last_root_index() + 1, plan)) {
+      if (running_.back().rounds_in_stages > 0) return false;  // a later plan preempts it
       const RequestId id = running_.back().id;
       waiting_.push_front({id, retire(running_.end() - 1, saves_preempted_states())});
       ++preemptions_;
@@ -177,8 +185,12 @@ Sizing Scheduler::fixed_sizing(int seqs) const {
 void Scheduler::plan_decode(StepPlan& plan) {
   std::vector<Entry*> decoding;
   for (Entry& entry : running_) {
-    if (entry.decodes()) decoding.push_back(&entry);
+    if (entry.decodes() && entry.chain.size() * limits_.block_tokens() > entry.last_root_index())
+      decoding.push_back(&entry);
   }
+  // The rounds in a pipeline get equal shares of the requests.
+  const auto started = static_cast<int>(std::ranges::count(running_, 0, &Entry::prefill_left));
+  decoding.resize(std::min<std::size_t>(decoding.size(), ceil_div(started, limits_.stages)));
   if (decoding.empty()) return;
   const int seqs = (plan.load = load_of(decoding)).seqs;
   const Sizing sizing = controller_ != nullptr ? controller_->plan(plan.load) : fixed_sizing(seqs);
@@ -230,7 +242,7 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
   const int root = entry.last_root_index();
   const int scratch = neural ? limits_.drafts.drafter.scratch_cells : 0;
   reserve(entry, root + std::max(wanted, scratch), plan);
-  const int cells = entry.chain.size() * kBlockTokens - root;
+  const int cells = entry.chain.size() * limits_.block_tokens() - root;
   const SequencePlan seq{.slot = entry.slot,
                          .max_nodes = std::min(wanted, cells),
                          .neural = neural && cells >= std::max(scratch, 2),
@@ -248,10 +260,15 @@ void Scheduler::add_tree(Entry& entry, int wanted, bool neural, StepPlan& plan) 
 
 void Scheduler::add_sequence(Entry& entry, SequencePlan seq, StepPlan& plan) {
   BlockChain& chain = entry.chain;
-  const int blocks =
-      seq.prefill_rows > 0 ? ceil_div(entry.planned() + seq.prefill_rows, kBlockTokens) : chain.size();
+  const int blocks = seq.prefill_rows > 0
+                         ? ceil_div(entry.planned() + seq.prefill_rows, limits_.block_tokens())
+                         : chain.size();
   while (blocks_.extend_windows(chain, blocks))
     plan.window_grants.push_back({entry.slot, chain.windows_end() - 1, chain.windows.back()});
+  if (limits_.stages > 1) {
+    ++entry.rounds_in_stages;
+    if (seq.prefill_rows > 0) seq.rows_ahead = entry.planned() - entry.cached;
+  }
   plan.seqs.push_back(seq);
   plan.admission_ids.push_back(entry.admission_id);
   plan.has_masks |= entry.request.sampling.is_masked;

@@ -14,7 +14,9 @@ namespace forerun {
 // Continuous batching, with chunked prefill and preemption. Requests are served in order of
 // arrival, except that short prompts overtake a long one. A round may be planned before the previous one's
 // results arrive, so the scheduler reserves blocks for the most tokens that rounds in flight can accept.
-// Rounds run in order, so a slot or block can be reassigned while a round in flight still uses it.
+// Rounds run in order, so a slot or block can be reassigned while a round in flight still uses it. That does
+// not hold in a pipeline, where a round starts before earlier ones are committed. There a request decodes, is
+// preempted or gives up its blocks only while it has no round in flight.
 class Scheduler {
  public:
   // `controller` is null for trees of a fixed size.
@@ -63,10 +65,14 @@ class Scheduler {
     int prefill_left = 0;     // prompt tokens not yet in any plan
     int least_in_flight = 0;  // bounds on the tokens that the rounds in flight will add
     int most_in_flight = 0;
-    int lag = 0;  // confirmed tokens that the neural drafter has not been asked to read
+    int lag = 0;                // confirmed tokens that the neural drafter has not been asked to read
+    int rounds_in_stages = 0;   // always 0 without a pipeline
+    bool is_cancelled = false;  // it ends with those rounds
 
     int length() const { return static_cast<int>(request.tokens.size()); }
-    bool decodes() const { return prefill_left == 0 && length() + least_in_flight < request.max_length; }
+    bool decodes() const {
+      return prefill_left == 0 && rounds_in_stages == 0 && length() + least_in_flight < request.max_length;
+    }
     int planned() const { return length() - prefill_left; }  // prompt tokens that are cached or in a plan
     // No round in flight has it, so `cached` also counts the tokens in its recurrent state.
     bool has_settled() const { return most_in_flight == 0 && (prefill_left == 0 || cached == planned()); }

@@ -11,7 +11,8 @@ constexpr std::ptrdiff_t kQueueReach = 256;  // only this many waiting requests 
 
 // A request may have only one chunk in a plan.
 bool awaits_chunk(const auto& entry, const StepPlan& plan) {
-  return entry.prefill_left > 0 && std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
+  return entry.prefill_left > 0 && !entry.is_cancelled &&
+         std::ranges::count(plan.admission_ids, entry.admission_id) == 0;
 }
 
 }  // namespace
@@ -105,7 +106,7 @@ int Scheduler::uncached(Entry& entry) {
 // Whether a running request is about to cache so much more of the newcomer's prompt that waiting beats
 // prefilling it twice. This is typical of the choices of one request.
 bool Scheduler::awaits_shared_prefill(const Entry& newcomer, int cached) const {
-  const int worth = cached + 2 * kBlockTokens;
+  const int worth = cached + 2 * limits_.block_tokens();
   if (limits_.idle_blocks == 0 || newcomer.scores() || newcomer.length() <= worth) return false;
   return std::ranges::any_of(running_, [&](const Entry& entry) {
     if (entry.request.cache_salt != newcomer.request.cache_salt) return false;
@@ -138,7 +139,7 @@ bool Scheduler::admit(const std::deque<Entry>::iterator& waiting, int most_uncac
   waiting->uncached = waiting->length() - chain.matched_tokens();  // its prefix may have been evicted
   // A spare block for each running request keeps the newcomer from being preempted at once.
   if (waiting->uncached > most_uncached ||
-      ceil_div(waiting->length() + 1, kBlockTokens) - chain.on_device() + std::ssize(running_) >
+      ceil_div(waiting->length() + 1, limits_.block_tokens()) - chain.on_device() + std::ssize(running_) >
           blocks_.free() ||
       awaits_shared_prefill(*waiting, chain.matched_tokens())) {
     blocks_.release(chain);

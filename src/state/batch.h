@@ -17,6 +17,7 @@ struct SequencePlan {
   bool is_static = false;  // the tree has the request's fixed shape, and is never trimmed
   float trust = 1;         // this request's calibration factor on the neural drafter's probabilities
   bool scores = false;     // the request wants prompt log-probabilities
+  int rows_ahead = 0;      // of the request's earlier chunks that are still in the pipeline
 };
 
 // A KV block that the scheduler has allocated to a slot.

@@ -97,7 +97,8 @@ class Layer {
       attended.shares_keys = shares_keys;
       backend.enqueue(LayOutPromptsOp{arena.span<Token>(rows), batch_, attended});
     }
-    if (!store_only) backend.enqueue(AttentionOp{queries_, seen, attended, space, out});
+    log_sums_ = arena.span<float>(rows * heads.queries);
+    if (!store_only) backend.enqueue(AttentionOp{queries_, seen, attended, space, out, log_sums_.data});
     return download_rows(backend, out.first(store_only ? 1 : rows - padding));
   }
 
@@ -112,6 +113,14 @@ class Layer {
       }
     }
     return result;
+  }
+
+  // Of the last run's last row, by head.
+  Floats last_log_sums() {
+    const Floats all = download(stage_.backend, log_sums_);
+    Floats last;
+    for (int i = batch_.rows.size - 1; i < std::ssize(all); i += batch_.rows.size) last.push_back(all[i]);
+    return last;
   }
 
   // Takes one outcome for each part of the last run.
@@ -139,6 +148,7 @@ class Layer {
   KvCache cache_;
   Batch batch_;
   Matrix queries_;
+  DeviceSpan<float> log_sums_;
 };
 
 // With bf16 queries, their rounding and that of the softmax weights dominate. With fp32 queries, the extra
@@ -417,6 +427,22 @@ FORERUN_CONFORMANCE_TEST(MoveKvOp, LeavesEveryLayerAsIfTheAcceptedPathsHadBeenPr
     EXPECT_EQ(moved, next_outputs(backend(), false)) << shape.heads.head_dim;
     EXPECT_LE(relative_error(moved, next_outputs(*reference_, true)), tolerance(backend()))
         << shape.heads.head_dim;
+  }
+}
+
+TEST_P(AttentionOpTest, ReportsTheLogarithmOfEachSoftmaxsSumWithTheSameBitsInAnyChunk) {
+  std::mt19937 random(1);
+  const std::vector<Token> tokens = random_tokens(300, kVocabulary, random);
+  for (const Shape& shape : kShapes) {
+    const auto log_sums = [&](Backend& on, int rows) {
+      Layer layer(on, shape, 1, 300);
+      layer.run({prefilling(tokens, 0, 300 - rows)}, true);
+      layer.run({prefilling(tokens, 300 - rows, rows)});
+      return layer.last_log_sums();
+    };
+    const Floats alone = log_sums(backend(), 1);
+    EXPECT_LE(relative_error({alone}, {log_sums(*reference_, 1)}), tolerance(backend()));
+    for (const int rows : {9, 140}) EXPECT_EQ(log_sums(backend(), rows), alone) << shape.heads.head_dim;
   }
 }
 

@@ -52,12 +52,13 @@ class MlaScene {
   Rows attend(int window, bool has_sinks) {
     const int items = shape_.heads * batch.rows.size;
     const Matrix out = stage.arena.matrix(stage.backend.traits().activations, items, shape_.kv_lora_rank);
+    log_sums = stage.arena.span<float>(items);
     stage.backend.enqueue(MlaAttentionOp{
         batch, cells, random_matrix(5, items, shape_.key_width()), 0.3F, out,
         shape_.index_top_k > 0 ? select() : DeviceTable<int>{}, window,
         has_sinks ? stage.arena.copy_of(random_floats(6, shape_.heads, 4)).data : nullptr,
         stage.arena.raw(stage.backend.attention_scratch_bytes({}, {.max_length = max_length_})), max_length_,
-        entries_});
+        entries_, nullptr, log_sums.data});
     return download_rows(stage.backend, out);
   }
 
@@ -65,6 +66,7 @@ class MlaScene {
   Batch batch;
   Rows stored;
   DeviceTable<Bf16> cells;
+  DeviceSpan<float> log_sums;  // of the last attend()
 
  private:
   MlaShape shape_;
@@ -180,6 +182,16 @@ FORERUN_CONFORMANCE_TEST(IndexerTopKOp, EachRowOfATreeSelectsItsOwnBestKeys) {
   expect_the_keys_that_sorting_selects(
       backend(), *reference_,
       {.kv_lora_rank = 256, .index_heads = 4, .index_head_dim = 256, .index_top_k = 17});
+}
+
+TEST_P(MlaAttentionOpTest, ReportsTheLogarithmOfEachSoftmaxsSumWithTheSameBitsAmongManyHeads) {
+  const auto log_sums = [](Backend& on, int heads) {
+    MlaScene scene(on, {.heads = heads, .kv_lora_rank = 64, .rope_dim = 64});
+    scene.attend(0, false);
+    return download(on, scene.log_sums.first(3 * scene.batch.rows.size));
+  };
+  EXPECT_LE(relative_error({log_sums(backend(), 3)}, {log_sums(*reference_, 3)}), 1e-3F);
+  EXPECT_EQ(log_sums(backend(), 70), log_sums(backend(), 3));
 }
 
 }  // namespace forerun

@@ -8,7 +8,7 @@ namespace forerun {
 namespace {
 
 // The sizes of `count` trees after trimming to `rows` drafts. The first is static, and many scores tie.
-std::vector<int> trimmed_sizes(Backend& backend, int count, int rows) {
+std::vector<int> trimmed_sizes(Backend& backend, int count, int rows, float least_score = 0) {
   std::mt19937 random(1);
   Arena arena(backend);
   std::vector<DraftTree> trees(count);
@@ -19,8 +19,9 @@ std::vector<int> trimmed_sizes(Backend& backend, int count, int rows) {
   }
   std::vector<SequencePlan> seqs(trees.size());
   seqs[0].is_static = true;
-  const TrimTreesOp op{arena.copy_of(seqs), arena.copy_of(trees),
-                       arena.copy_of(std::vector{DraftControl{.draft_rows = rows}})};
+  const TrimTreesOp op{
+      arena.copy_of(seqs), arena.copy_of(trees),
+      arena.copy_of(std::vector{DraftControl{.draft_rows = rows, .least_score = least_score}})};
   backend.enqueue(op);
   std::vector<int> sizes;
   for (const DraftTree& tree : download(backend, op.trees)) {
@@ -44,6 +45,13 @@ FORERUN_CONFORMANCE_TEST(TrimTreesOp, AgreesWithSortingAndFillsTheRowBudget) {
 TEST_P(TrimTreesOpTest, AgreesWithSortingForFewTreesManyTreesAndSpareRows) {
   for (const auto& [count, rows] : {std::pair{1, 0}, {2, 1}, {3, 500}, {1031, 3001}})
     EXPECT_EQ(trimmed_sizes(backend(), count, rows), trimmed_sizes(*reference_, count, rows)) << count;
+}
+
+TEST_P(TrimTreesOpTest, LeavesRowsUnusedRatherThanTakeUnlikelyNodes) {
+  const std::vector<int> sizes = trimmed_sizes(backend(), 40, 700, 0.5F);
+  EXPECT_EQ(sizes, trimmed_sizes(*reference_, 40, 700, 0.5F));
+  EXPECT_LT(std::reduce(sizes.begin() + 1, sizes.end()) - 39, 300);
+  EXPECT_EQ(trimmed_sizes(backend(), 40, 17, 0.5F), trimmed_sizes(backend(), 40, 17));
 }
 
 }  // namespace forerun

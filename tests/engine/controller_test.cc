@@ -76,6 +76,27 @@ TEST(Controller, LearnsThatMoreRowsTouchMoreExperts) {
   }
 }
 
+TEST(Controller, PricesARowByTheExpertsThatTheCpuMustReadForIt) {
+  Machine machine = kGpu;
+  machine.hints = {.runs_ahead = true,
+                   .cheap_rows = 128,
+                   .experts = 128,
+                   .top_k = 8,
+                   .expert = 0.1,
+                   .skips_padding = true};
+  machine.expert = 0.07;
+  for (const int batch : {1, 4}) {
+    for (const SimulatedDrafter& drafter : {kGood, kCostly, kBoastful})
+      expect_near_the_best(machine, drafter, batch);
+  }
+  // A row costs half a step, so only every third round's draft is worth one.
+  const SimulatedDrafter lookup{.chance = [](RequestId, int round) { return round % 3 == 0 ? 0.95F : 0.1F; },
+                                .is_lookup = true};
+  Simulation simulation(machine, lookup, 1);
+  EXPECT_GT(simulation.run(800), 1.05);
+  EXPECT_LT(simulation.drafts[0], 300);
+}
+
 TEST(Controller, TurnsAFailingDrafterOffAndProbesToComeBack) {
   for (const Machine& machine : {kNarrowCpu, kGpu}) {
     Simulation simulation(

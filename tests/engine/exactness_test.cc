@@ -177,9 +177,9 @@ TEST_P(Exactness, RoundsWithoutDraftsLeaveADrafterAsPromptsDo) {
       for (int step = 0; step < 100; ++step) {
         core.limit_nodes(step < plain_rounds ? 1 : 4);
         core.step();
-        const auto run = download(backend(), memory.batch.runs)[0];
+        const auto run = download(backend(), memory.lanes[0].batch.runs)[0];
         if (run.is_prefill || run.rows < 4) continue;
-        const DraftTree tree = download(backend(), memory.trees)[0];
+        const DraftTree tree = download(backend(), memory.lanes[0].trees)[0];
         return std::pair(download(backend(), memory.sequences.tokens[0].first(run.cached + 1)),
                          Floats(tree.score, tree.score + 4));
       }
@@ -298,7 +298,7 @@ Floats logits_after(Backend& backend, const std::vector<Token>& prompt) {
   EngineCore core(model, roomy_limits(1, kMaxLength, 64, 1), {}, nullptr);
   core.add(request_of(prompt, {.max_tokens = 1}));
   while (core.unfinished() > 0) core.step();
-  return download_rows(backend, core.runner().memory().activations.logits.first(1))[0];
+  return download_rows(backend, core.runner().memory().lanes[0].activations.logits.first(1))[0];
 }
 
 TEST_P(WholeModel, MatchesTheReference) {

@@ -130,5 +130,19 @@ TEST(Layout, AShardHasItsBlocksOfFp8WithTheirScales) {
             Precision::kBf16);  // the shard cuts an FP8 block
 }
 
+TEST(Layout, StagesAreBalancedByWeightsAndKeepLayersThatShareKeysTogether) {
+  ModelInfo model;
+  model.vocabulary = 10, model.hidden = 1, model.tied_head = true;
+  for (int i = 0; i < 7; ++i) model.layers.push_back({10, i});
+  EXPECT_EQ(stage_edges(model, 2), (std::vector{0, 4, 7}));
+  EXPECT_EQ(stage_edges(model, 7), (std::vector{0, 1, 2, 3, 4, 5, 6, 7}));
+  EXPECT_TRUE(stage_edges(model, 8).empty());
+  model.layers[0].parameters = 60;
+  EXPECT_EQ(stage_edges(model, 2), (std::vector{0, 1, 7}));
+  model.layers[2].reads_from = 0;
+  EXPECT_EQ(stage_edges(model, 2), (std::vector{0, 3, 7}));
+  EXPECT_TRUE(stage_edges(model, 6).empty());
+}
+
 }  // namespace
 }  // namespace forerun

@@ -38,6 +38,8 @@ class Device {
     return outcomes;
   }
 
+  bool holds(int slot, int block) const { return std::ranges::count(slots_[slot].blocks, block) > 0; }
+
  private:
   struct Slot {
     int length, cached, max_length;
@@ -159,6 +161,51 @@ TEST(Scheduler, MixesPromptChunksWithDecodingAndPlansNoRoundPastTheEnd) {
   EXPECT_EQ(prefill_rows(), (std::vector{0, 8}));
   EXPECT_EQ(prefill_rows(), (std::vector{7}));
   EXPECT_EQ(prefill_rows(), std::vector<int>());
+}
+
+// The stages commit a round only after later ones have run, so nothing of a request in flight may be given
+// away.
+TEST(Scheduler, KeepsTheRoundsOfAPipelineApartAndEndsEveryRequest) {
+  std::mt19937 random(1);
+  const auto up_to = [&](int most) { return 1 + static_cast<int>(random() % most); };
+  int preemptions = 0;
+  for (int trial = 0; trial < 100; ++trial) {
+    Limits limits{up_to(9), 160, up_to(70), 9 + up_to(12), {up_to(8), up_to(200)}};
+    limits.stages = 1 + up_to(3);
+    Scheduler scheduler(limits);
+    Device device(limits);
+    std::map<RequestId, int> owed;
+    for (int i = 0; i < 14; ++i) {
+      const int prompt = up_to(100);
+      scheduler.add(i, request_of(prompt, prompt + (owed[i] = up_to(60))));
+    }
+    std::deque<std::pair<StepPlan, std::vector<Outcome>>> stages;
+    for (int step = 0; scheduler.unfinished() > 0; ++step) {
+      ASSERT_LT(step, 20'000) << trial;
+      if (step % 97 == 96 && !owed.empty()) scheduler.cancel(owed.extract(owed.begin()).key());
+      const StepPlan plan = scheduler.plan();
+      for (const auto& [earlier, outcomes] : stages) {
+        for (const SequencePlan& seq : earlier.seqs) {
+          ASSERT_EQ(std::ranges::count(plan.admissions, seq.slot, &Admission::slot), 0);
+          for (const BlockGrant& grant : plan.grants) ASSERT_FALSE(device.holds(seq.slot, grant.block));
+          for (const SequencePlan& later : plan.seqs)
+            ASSERT_TRUE(later.slot != seq.slot || later.prefill_rows > 0);
+        }
+      }
+      stages.emplace_back(plan, device.run(plan, random));
+      if (std::ssize(stages) < limits.stages) continue;
+      const auto& [done, outcomes] = stages.front();
+      for (int seq = 0; seq < std::ssize(outcomes); ++seq) {
+        const std::optional<RequestId> id = scheduler.consume(done, seq, outcomes[seq]);
+        if (id && (owed.at(*id) -= outcomes[seq].count) == 0) owed.erase(*id);
+      }
+      stages.pop_front();
+    }
+    ASSERT_TRUE(owed.empty()) << trial;
+    ASSERT_EQ(scheduler.free_blocks(), limits.blocks);
+    preemptions += scheduler.preemptions();
+  }
+  EXPECT_GT(preemptions, 50);
 }
 
 }  // namespace

@@ -95,6 +95,7 @@ Outcome Simulation::verify(RequestId id, const DraftTree& tree) {
 
 // Returns the round's true cost. `time` gets it with noise, which includes an occasional long stall.
 double Simulation::cost(const StepPlan& plan, RoundTime& time) {
+  const int used_rows = time.rows;
   if (machine_.hints.runs_ahead) {
     const double seqs = bucket(plan.trees.neural_seqs);
     time.rows = bucket(plan.max_rows);
@@ -106,8 +107,9 @@ double Simulation::cost(const StepPlan& plan, RoundTime& time) {
       1 + machine_.cheap_row * (std::min(time.rows, machine_.free_rows) - 1) +
       machine_.costly_row * std::max(time.rows - machine_.free_rows, 0) +
       machine_.score * time.rows * plan.load.context +
-      machine_.expert *
-          (touched_experts(machine_.hints.experts, machine_.hints.top_k, time.rows) - machine_.hints.top_k);
+      machine_.expert * (touched_experts(machine_.hints.experts, machine_.hints.top_k,
+                                         machine_.hints.skips_padding ? used_rows : time.rows) -
+                         machine_.hints.top_k);
   const double noise = 0.01 * (random_() % 50 == 0 ? 5 : std::normal_distribution<double>(1, 0.05)(random_));
   time.seconds = noise * (drafting + verifying);
   time.draft_seconds = noise * drafting;
@@ -125,8 +127,9 @@ double Simulation::run(int rounds) {
     const auto seqs = static_cast<int>(plan.seqs.size());
     std::vector<DraftTree> trees(seqs);
     RoundTime time{.draft = grow(plan, trees)};
-    DraftControl control{.draft_rows = controller_ && !machine_.hints.runs_ahead ? rows_for(plan, trees)
-                                                                                 : plan.draft_rows};
+    DraftControl control{
+        .draft_rows = controller_ && !machine_.hints.runs_ahead ? rows_for(plan, trees) : plan.draft_rows,
+        .least_score = plan.control.least_score};
     SoloTeam team;
     ScoreHistogram histogram;
     trim_to_budget(team, {{plan.seqs.data(), seqs}, {trees.data(), seqs}, {&control, 1}}, histogram);

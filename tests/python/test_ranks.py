@@ -74,7 +74,8 @@ class Ranks(Forerun):
     def __init__(self, forerun, layout, device="cpu", launcher=MPIRUN, ranks=None):
         self.flags = layout.split()
         sizes = dict(zip(self.flags[::2], self.flags[1::2], strict=False))
-        ranks = ranks or math.prod(int(sizes.get(flag, 1)) for flag in ("--tp", "--dp", "--cp"))
+        counted = ("--tp" if "--tp" in sizes else "--dcp", "--dp", "--cp", "--pp")
+        ranks = ranks or math.prod(int(sizes.get(flag, 1)) for flag in counted)
         super().__init__(forerun.path, [*launcher, "-n", str(ranks)])
         self.flags += ["--device", device]
 

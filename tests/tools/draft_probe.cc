@@ -24,8 +24,8 @@ constexpr int kNodes = 16;
 
 // Prints the last round's draft trees. The downloads wait for rounds in flight.
 void print_trees(Backend& backend, const RoundMemory& memory) {
-  const std::vector<SequenceRows> runs = download(backend, memory.batch.runs);
-  const std::vector<DraftTree> trees = download(backend, memory.trees);
+  const std::vector<SequenceRows> runs = download(backend, memory.lanes[0].batch.runs);
+  const std::vector<DraftTree> trees = download(backend, memory.lanes[0].trees);
   for (std::size_t seq = 0; seq < runs.size(); ++seq) {
     const DraftTree& tree = trees[seq];
     if (runs[seq].is_prefill || runs[seq].rows < 2) continue;
@@ -36,7 +36,7 @@ void print_trees(Backend& backend, const RoundMemory& memory) {
         {"scores", std::vector<float>(tree.score, tree.score + tree.size)}};
     std::cout << line << '\n';
   }
-  upload(backend, memory.batch.runs,
+  upload(backend, memory.lanes[0].batch.runs,
          std::vector<SequenceRows>(runs.size()));  // so that none is printed twice
 }
 

@@ -28,7 +28,8 @@ void print_logits(const EngineOptions& options) {
     core.add(make_tokenized_request({std::istream_iterator<Token>(ids), {}}, {.max_tokens = 1},
                                     model.info().vocabulary, limits.max_length));
     while (core.unfinished() > 0) core.step();
-    const Rows logits = download_rows(model.backend(), core.runner().memory().activations.logits.first(1));
+    const Rows logits =
+        download_rows(model.backend(), core.runner().memory().lanes[0].activations.logits.first(1));
     for (const float logit : logits[0]) std::printf("%.9g ", logit);
     std::printf("\n");
   }

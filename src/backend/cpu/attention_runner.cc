@@ -55,7 +55,8 @@ void AttentionRunner::run(const AttentionOp& op, Queries queries, int kv_head, i
                  .near_cells = op.batch.near_cells[row].data,
                  .first_key = op.cache.first_key(op.batch.rows[row].window_end()),
                  .position = op.batch.rows[row].position,
-                 .sink = op.cache.sinks != nullptr ? op.cache.sinks[head] : -INFINITY};
+                 .sink = op.cache.sinks != nullptr ? op.cache.sinks[head] : -INFINITY,
+                 .log_sum = op.log_sums != nullptr ? op.log_sums + head * op.batch.rows.size + row : nullptr};
   }
   const int slot = op.batch.runs[op.batch.rows[queries.first / heads.group()].run].slot;
   float* scratch = static_cast<float*>(op.space.scratch) + std::int64_t{thread} * scratch_floats(heads);

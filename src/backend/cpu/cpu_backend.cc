@@ -183,7 +183,9 @@ class CpuBackend final : public HostBackend {
                               .scores = reinterpret_cast<float*>(cells + stride),
                               .score_stride = stride,
                               .out = element(op.out, head * rows + row, 0),
-                              .out_stride = std::int64_t{rows} * op.out.stride});
+                              .out_stride = std::int64_t{rows} * op.out.stride,
+                              .log_sums = op.log_sums != nullptr ? op.log_sums + head * rows + row : nullptr,
+                              .log_sum_stride = rows});
     });
   }
 
@@ -247,8 +249,7 @@ class CpuBackend final : public HostBackend {
   void run(const MoveKvOp& op) {
     pool_.split(op.cache.layers, [&](int begin, int end) {
       for (int layer = begin; layer < end; ++layer) {
-        for_each_cell_move(op.batch, op.outcomes,
-                           [&](int from, int to) { copy_cell(op.cache.layer(layer), from, to); });
+        for_each_cell_move(op, [&](int from, int to) { copy_cell(op.cache.layer(layer), from, to); });
       }
     });
   }

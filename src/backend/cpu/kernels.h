@@ -189,7 +189,8 @@ struct AttentionQuery {
   const int* near_cells;
   int first_key;
   int position;
-  float sink;  // minus infinity for none
+  float sink;      // minus infinity for none
+  float* log_sum;  // may be null
 };
 
 // GQA for queries of one sequence that share a KV head. A row's queries are consecutive.
@@ -229,6 +230,8 @@ struct MlaTask {
   int score_stride;
   void* out;  // activations
   std::int64_t out_stride;
+  float* log_sums;  // may be null
+  int log_sum_stride;
 };
 
 struct Summary {

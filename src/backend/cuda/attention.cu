@@ -60,7 +60,7 @@ std::size_t attention_scratch_bytes(const Stream& stream, Heads heads, const Att
 }
 
 void run(Stream& stream, const AttentionOp& op) {
-  const auto& [queries, cache, batch, space, out] = op;
+  const auto& [queries, cache, batch, space, out, log_sums] = op;
   const Heads heads = cache.heads;
   auto* values = reinterpret_cast<float*>(static_cast<char*>(space.scratch) + fold_bytes(stream, heads));
   AttentionArgs args{.queries = queries,
@@ -70,7 +70,8 @@ void run(Stream& stream, const AttentionOp& op) {
                      .scale = kLog2E / std::sqrt(static_cast<float>(heads.head_dim)),
                      .softmaxes = reinterpret_cast<Softmax*>(values + max_parts(heads, space) * heads.stride),
                      .values = values,
-                     .folds = static_cast<float4*>(space.scratch)};
+                     .folds = static_cast<float4*>(space.scratch),
+                     .log_sums = log_sums};
   const int lines = lines_in_tile(stream, heads, batch);
   args.workers = batch.rows.size <= max_spread_rows(heads)
                      ? std::clamp(workers_wanted(stream, args, lines), 1, max_segments(space))

@@ -55,6 +55,8 @@ enum class Top { kLargest, kZeroIfNear };
 struct __align__(8) Softmax {
   float top = -INFINITY;
   float total = 0;
+
+  __device__ float log_sum() const { return (top + __log2f(total)) * (1 / kLog2E); }
 };
 
 // A head's attention sink, as a partial softmax.
@@ -193,7 +195,11 @@ struct AttentionArgs {
   Softmax* softmaxes;
   float* values;
   float4* folds;  // fold_scratch_bytes()
+  float* log_sums;
 
+  __device__ void write_log_sum(int row, int head, Softmax softmax) const {
+    if (log_sums != nullptr) log_sums[head * batch.rows.size + row] = softmax.log_sum();
+  }
   __device__ std::int64_t part(int row, int head, int index) const {
     return (std::int64_t{row} * cache.heads.queries + head) * parts + index;
   }

@@ -229,6 +229,7 @@ __global__ void __launch_bounds__(kMaxSlices* kWarp)
   all.fold_in(sinks);
 
   for_each_eight(lines, [&](const Line& own, int element, int i) {
+    if (element == 0) args.write_log_sum(row, own.head, all.softmax[i / 2]);
     auto* out =
         reinterpret_cast<std::uint32_t*>(args.out.row<Bf16>(row) + own.head * heads.head_dim + element);
     const auto result = [&](int e) { return __fdividef(all.values[e][i], all.softmax[i / 2].total); };

@@ -145,6 +145,7 @@ struct Mixture {
   __device__ void write(const AttentionArgs& args, int head, Bf16* out) {
     const KvLayer& cache = args.cache;
     if (cache.sinks != nullptr) fold_in(sink_of(cache, head), {});
+    if (lane() == 0) args.write_log_sum(static_cast<int>(blockIdx.x), head, state);
     const auto result = [&](int e) { return __fdividef(mixed.at[e], state.total); };
     const int first = lane() * (Width / kWarp);
 #pragma unroll

@@ -80,6 +80,7 @@ __device__ void write_results(const AttentionArgs& args, const Line (&lines)[2],
     const Line& line = lines[which];
     if (line.row < 0) continue;
     if (cache.sinks != nullptr) folded.fold_line(which, sink_of(cache, line.head), {});
+    if (threadIdx.x % 4 == 0) args.write_log_sum(line.row, line.head, folded.softmax[which]);
     Bf16* out = args.out.row<Bf16>(line.row) + line.head * cache.heads.head_dim;
 #pragma unroll
     for (int i = 0; i < Own / 8; ++i) {

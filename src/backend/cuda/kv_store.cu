@@ -117,15 +117,14 @@ __global__ void move_kernel(MoveKvOp args) {
   const int pieces = layer.heads.stride / (layer.heads.is_int8 ? 16 : 8);
   for (int item = static_cast<int>(threadIdx.x); item < 2 * layer.heads.kv * pieces;
        item += static_cast<int>(blockDim.x)) {
-    const auto place_of = [&](int node) {
-      const int cell = cell_of(args.batch.blocks[run.slot], run.cached + node);
+    const auto place_of = [&](int cell) {
       Bf16* tile = layer.keys(cell / kBlockTokens, 0) + item / pieces * layer.tile_size();
       return Place{reinterpret_cast<uint4*>(tile) + cell % kBlockTokens * pieces + item % pieces,
                    layer.scales(tile) + cell % kBlockTokens};
     };
-    for_each_move(outcome.path, outcome.count, [&](int node, int depth) {
-      const Place from = place_of(node);
-      const Place to = place_of(depth);
+    args.shard.for_each_cell_move(args.batch, run, outcome, [&](int from_cell, int to_cell) {
+      const Place from = place_of(from_cell);
+      const Place to = place_of(to_cell);
       *to.piece = *from.piece;
       if (layer.heads.is_int8 && item % pieces == 0) *to.scale = *from.scale;
     });

@@ -218,6 +218,7 @@ class Attention {
   __device__ void write_own(Softmax (&totals)[2]) const {
     const Fold first(totals[0], partial_.softmax[0]);
     const Fold second(totals[1], partial_.softmax[1]);
+    if (warp() == 0) write_log_sums(totals);
     const float2 factors{1 / totals[0].total, 1 / totals[1].total};
 #pragma unroll
     for (int i = 0; i < kSlice / 8; ++i) {
@@ -270,7 +271,16 @@ class Attention {
         const Fold second(totals[1], {theirs.z, theirs.w});
         sum = {first(sum.x, part.x), first(sum.y, part.y), second(sum.z, part.z), second(sum.w, part.w)};
       }
+      if (place + Cluster::rank() == 0) write_log_sums(totals);
       write(place + Cluster::rank(), sum, {1 / totals[0].total, 1 / totals[1].total});
+    }
+  }
+
+  __device__ void write_log_sums(const Softmax (&totals)[2]) const {
+    if (op_.log_sums == nullptr || lane() % 4 != 0) return;
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      if (has(which)) op_.log_sums[item(which)] = totals[which].log_sum();
     }
   }
 

@@ -237,7 +237,7 @@ void run(const RopeAndStoreKvOp& op) {
 }
 
 void run(const AttentionOp& op) {
-  const auto& [queries, cache, batch, space, out] = op;
+  const auto& [queries, cache, batch, space, out, log_sums] = op;
   const Heads heads = cache.heads;
   for (int row = 0; row < batch.rows.size; ++row) {
     if (batch.rows[row].run < 0) continue;
@@ -263,6 +263,8 @@ void run(const AttentionOp& op) {
       }
       for (int i = 0; i < heads.head_dim; ++i)
         out.row<float>(row)[head * heads.head_dim + i] = static_cast<float>(mixed[i] / total);
+      if (log_sums != nullptr)
+        log_sums[head * batch.rows.size + row] = static_cast<float>(top + std::log(total));
     }
   }
 }
@@ -288,6 +290,7 @@ void run(const MlaAttentionOp& op) {
     }
     for (int col = 0; col < op.out.cols; ++col)
       op.out.row<float>(item)[col] = static_cast<float>(mixed[col] / total);
+    if (op.log_sums != nullptr) op.log_sums[item] = static_cast<float>(top + std::log(total));
   }
 }
 

@@ -61,8 +61,7 @@ class ReferenceBackend final : public HostBackend {
     reference::run(op);
   }
   static void run(const MoveKvOp& op) {
-    for_each_cell_move(op.batch, op.outcomes,
-                       [&](int from, int to) { reference::copy_cell(op.cache, from, to); });
+    for_each_cell_move(op, [&](int from, int to) { reference::copy_cell(op.cache, from, to); });
   }
   static void run(const IndexerTopKOp& op) {
     for (int row = 0; row < op.batch.rows.size; ++row) indexer_top_k_at(op, row);

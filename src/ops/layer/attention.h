@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/operands.h"
-#include "state/batch.h"
+#include "state/kv_shard.h"
 
 // The kernel ops of grouped-query attention (GQA) on a paged KV cache.
 namespace forerun {
@@ -24,6 +24,7 @@ struct AttentionOp {
   Batch batch;
   AttentionSpace space;
   Matrix out;
+  float* log_sums = nullptr;  // if set, [head][row] gets the logarithm of the softmax's sum (LSE)
 };
 
 // After verification, copies each accepted node's KV to the index of its position.
@@ -31,6 +32,7 @@ struct MoveKvOp {
   KvCache cache;
   Batch batch;
   DeviceSpan<Outcome> outcomes;
+  KvShard shard = {};
 };
 
 }  // namespace forerun

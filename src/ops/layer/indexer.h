@@ -36,8 +36,13 @@ struct IndexerTopKOp {
   // Gets the cells, oldest first: those of compressed entries, or else those of all tokens of each entry.
   DeviceTable<int> selected;
   EntryMap entries;
+  // For a KvShard, whose rows have `key_counts` keys. Every row then gets a selection, however few keys it
+  // has. `best_scores` gets their scores, and then minus infinity.
+  const int* key_counts = nullptr;
+  Matrix best_scores;
 
   HOST_DEVICE int keys_to_rank(int row) const {
+    if (key_counts != nullptr) return key_counts[row];
     const Row own = batch.rows[row];
     const int seen = entries.seen_at(own.position);
     return own.run >= 0 && seen > shape.index_top_k ? seen : 0;
@@ -82,15 +87,23 @@ struct KeyOrder {
 // Writes a row's top-k cells to op.selected, once op.scores is filled.
 HOST_DEVICE void keep_best_keys(auto& team, const IndexerTopKOp& op, int row, Histogram& shared) {
   const KeyOrder order{op.scores[row].data, op.keys_to_rank(row)};
+  const int top_k = op.shape.index_top_k;
+  float* best_scores = op.key_counts != nullptr ? op.best_scores.row<float>(row) : nullptr;
+  for (int i = order.size + team.rank(); i < top_k && best_scores != nullptr; i += team.size())
+    best_scores[i] = -INFINITY;
   if (order.size == 0) return;
-  const std::uint64_t last = find_threshold(team, order, kLastKey, {.top_k = op.shape.index_top_k}, shared);
+  const std::uint64_t last = order.size > top_k
+                                 ? find_threshold(team, order, kLastKey, {.top_k = top_k}, shared)
+                                 : ~std::uint64_t{0};
   const ThreadRange range(team, order.size);
   std::uint64_t own = 0;
   for (int key = range.first; key < range.end; ++key) own += order.key(key) <= last ? 1 : 0;
   std::uint64_t total = 0;
   auto place = static_cast<int>(team.sum_before(own, total));
   for (int key = range.first; key < range.end; ++key) {
-    if (order.key(key) <= last) op.select(row, place++, key);
+    if (order.key(key) > last) continue;
+    if (best_scores != nullptr) best_scores[place] = order.values[key];
+    op.select(row, place++, key);
   }
 }
 

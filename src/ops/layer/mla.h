@@ -3,6 +3,7 @@
 #include "ops/row_math.h"
 #include "ops/speculate/sample.h"
 #include "ops/team.h"
+#include "state/kv_shard.h"
 
 // The ops of multi-head latent attention (MLA), in its absorbed form. All heads share one cached vector per
 // token, which is their key and, up to kv_lora_rank, their value. Per-head matrices are laid out [head][row],
@@ -228,6 +229,9 @@ struct MlaAttentionOp {
   void* scratch = nullptr;       // Backend::attention_scratch_bytes()
   int max_length = 0;            // of a row's list of keys
   EntryMap entries;
+  // If set, every row sees only this many of `selected`, or the first if that is 0.
+  const int* selected_counts = nullptr;
+  float* log_sums = nullptr;  // as in AttentionOp
 
   HOST_DEVICE int heads() const { return queries.rows / batch.rows.size; }
 };
@@ -253,6 +257,11 @@ struct MlaKeys {
     first_token = are_selected && !are_compressed ? candidates
                   : op.window > 0                 ? greater(own.window_end() + 1 - op.window, 0)
                                                   : 0;
+    if (op.selected_counts != nullptr) {
+      are_selected = true;
+      listed = greater(op.selected_counts[row], 1);
+      first_token = own.position + 1;
+    }
     count = listed + own.position + 1 - first_token;
   }
 
@@ -273,6 +282,7 @@ struct MlaMoveKvOp {
   int layers;
   std::int64_t layer_size;
   EntryMap entries;  // if compressed, the op moves the entries that the nodes have made instead
+  KvShard shard = {};
 
   int items() const { return layers * batch.runs.size; }
 
@@ -280,13 +290,14 @@ struct MlaMoveKvOp {
     const SequenceRows run = batch.runs[item % batch.runs.size];
     const Outcome& outcome = outcomes[item % batch.runs.size];
     const DeviceTable<Bf16> layer{cells.data + item / batch.runs.size * layer_size, cells.width};
-    for_each_move(outcome.path, outcome.count, [&](int node, int depth) {
-      const int position = run.cached + depth;
-      if (!entries.ends_group(position)) return;
-      const int from = entries.first_of_nodes + cell_of(batch.blocks[run.slot], run.cached + node);
-      const int to = entries.are_compressed() ? entries.stored_cell(run.slot, position)
-                                              : cell_of(batch.blocks[run.slot], position);
+    const auto move = [&](int from, int to) {
       for (int i = team.rank(); i < cells.width; i += team.size()) layer[to][i] = layer[from][i];
+    };
+    if (!entries.are_compressed()) return shard.for_each_cell_move(batch, run, outcome, move);
+    for_each_move(outcome.path, outcome.count, [&](int node, int depth) {
+      if (!entries.ends_group(run.cached + depth)) return;
+      move(entries.first_of_nodes + cell_of(batch.blocks[run.slot], run.cached + node),
+           entries.stored_cell(run.slot, run.cached + depth));
     });
   }
 };

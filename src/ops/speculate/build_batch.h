@@ -52,7 +52,7 @@ struct CountRowsOp {
     run.slot = seq.slot;
     if (seq.slot >= 0 && sequences.slots[seq.slot].finish == Finish::kNone) {
       const Sequence& sequence = sequences.slots[seq.slot];
-      run.cached = sequence.cached;
+      run.cached = sequence.cached + seq.rows_ahead;
       run.is_prefill = seq.prefill_rows > 0;
       if (run.is_prefill) {
         run.rows = seq.prefill_rows;

@@ -299,6 +299,7 @@ class Attention : Simd<Isa> {
   void finish(int q) const {
     const AttentionQuery& query = task_.queries[q];
     const float total = S::sum_of(totals_[q]) + S::exp(S::all(query.sink - tops_[q] * task_.scale))[0];
+    if (query.log_sum != nullptr) *query.log_sum = tops_[q] * task_.scale + __builtin_logf(total);
     float* sums = sums_of(q);
     for (int i = 0; i < task_.stride; i += S::kLanes)
       S::store_activations(sums, i, S::floats(sums + i) / total);

@@ -55,7 +55,10 @@ class MlaKernel : Simd<Isa> {
       S::store(scores + key, weights);
       totals += weights;
     }
-    return S::sum_of(totals);
+    const float total = S::sum_of(totals);
+    if (task.log_sums != nullptr && head < task.heads)
+      task.log_sums[head * task.log_sum_stride] = top + __builtin_logf(total);
+    return total;
   }
 
   static void mix(const MlaTask& task, int col, const float* totals) {

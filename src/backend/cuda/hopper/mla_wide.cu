@@ -108,6 +108,8 @@ class MlaJob {
     for (int which = 0; which < 2; ++which) {
       const int item = item_of(own_line(which));
       if (item < 0) continue;
+      if (op_.log_sums != nullptr && first == 0 && lane() % 4 == 0)
+        op_.log_sums[item] = mix.softmax[which].log_sum();
       Bf16* out = op_.out.row<Bf16>(item);
       const float factor = 1 / mix.softmax[which].total;
 #pragma unroll
