@@ -62,6 +62,10 @@ constexpr std::array kShapes{
     Shape{"llama-3.1-70b-rank", "llama", 16032, 8192, 3584, 80, 8, 1, 128, 8192, false},
     Shape{"deepseek-v3.2-rank", "deepseek_v32", 129280, 7168, 18432, 61, 128, 128, 64, 8192, false,
           R"({"moe_intermediate_size": 2048, "n_routed_experts": 8, "n_group": 1, "topk_group": 1})"},
+    // One rank of DeepSeek with --pp 2 --tp 8 --ep 8. A row sends it one of its 8 experts, on average.
+    Shape{"deepseek-v3.2-stage-rank", "deepseek_v32", 16160, 7168, 2304, 31, 16, 16, 64, 163840, false,
+          R"({"moe_intermediate_size": 2048, "n_routed_experts": 32, "num_experts_per_tok": 1, "n_group": 1,
+              "topk_group": 1})"},
 };
 
 // Published drafters use Llama's layers, whatever their target's architecture is.

@@ -26,12 +26,12 @@ TREES = ["--draft-tokens", 12, "--prefill-chunk", 23]
 GEMMA_LAYERS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
 
 
-def check_stages(forerun, device, stages, model, *flags, requests=REQUESTS):
+def check_stages(forerun, device, stages, model, *flags, requests=REQUESTS, leeway=0):
     """Trees have a fixed size, so the same drafts must be accepted."""
     alone = forerun.answers(model, requests, "--device", device, *flags)
     staged = Ranks(forerun, f"--pp {stages}", device).answers(model, requests, *flags)
     assert outputs(staged) == outputs(alone)
-    assert accepted(staged) == accepted(alone) > 5
+    assert abs(accepted(staged) - accepted(alone)) <= leeway and accepted(alone) > 5
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,19 @@ def test_a_drafter_runs_in_the_last_stage(forerun, target, device, tmp_path, kin
     else:
         drafter = folder if kind == "model" else kind
     flags = ["--tree", "[[0], [1], [0, 0]]"] if kind == "static" else TREES
-    check_stages(forerun, device, 3, folder, "--draft", drafter, *flags, requests=MIXED_REQUESTS + REQUESTS)
+    # One GPU plans a round ahead, so it learns a round later that a smaller model must catch up.
+    leeway = 5 if (kind, device) == ("model", "cuda") else 0
+    check_stages(
+        forerun,
+        device,
+        3,
+        folder,
+        "--draft",
+        drafter,
+        *flags,
+        requests=MIXED_REQUESTS + REQUESTS,
+        leeway=leeway,
+    )
 
 
 @pytest.mark.parametrize("name", ["mtp", "assistant", "deepseek-v4", "dspark-v4"])

@@ -57,7 +57,9 @@ def test_answers_match_transformers_and_no_schedule_changes_a_bit(forerun, devic
     flags = ["--draft", "self", "--draft-tokens", 40, "--prefill-chunk", 23, "--kv-cache-tokens", 288]
     drafted = ranks.answers(folder, requests * 2, *flags, "--kv-host-gib", 0.1)
     assert outputs(drafted) == outputs(plain * 2)
-    assert accepted(drafted) > 20 and sum(answer["stats"]["cached_tokens"] for answer in drafted) >= 48
+    assert accepted(drafted) > 20
+    if "--dp" not in layout:  # each replica has its own prefix cache
+        assert sum(answer["stats"]["cached_tokens"] for answer in drafted) >= 48
 
 
 @pytest.mark.parametrize("kind", ["eagle3", "dspark", "mtp", "assistant"])

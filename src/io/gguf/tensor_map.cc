@@ -96,8 +96,9 @@ std::optional<MergedMatrix> TensorMap::find_merged(const std::string& stored) co
 
 std::vector<std::string> TensorMap::stored_prefixes(const std::string& prefix) const {
   const auto [block, rest] = block_and_rest(prefix);
-  if (block.empty())
-    return prefix == "lm_head." ? std::vector<std::string>{"output."} : std::vector<std::string>();
+  if (prefix == "lm_head.") return {"output."};
+  if (prefix == "model.embed_tokens.") return {"token_embd."};
+  if (block.empty()) return {};
   if (rest.empty()) return {block};
   std::vector<std::string> prefixes;
   for (const auto& [module, stored] : modules_) {
