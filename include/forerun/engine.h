@@ -24,8 +24,8 @@ struct ParallelOptions {
   bool spreads_experts = false;   // makes `experts` default to all ranks
   std::string exchange = "auto";  // or "all-gather", "all-to-all", "low-latency", "fused"
   int pipeline = 1;               // stages, which each have `tensor` ranks
-  // Ranks that shard each request's KV by position: some of the `tensor` ranks, or else as many in their
-  // place.
+  // Ranks that shard each request's KV by position. With `tensor` > 1 they are some of those, else ranks of
+  // their own.
   int decode_context = 1;
 };
 
@@ -97,8 +97,8 @@ struct EngineOptions {
   std::string kv_dir;  // a folder that keeps the entries across restarts; they reveal the prompts
   double kv_dir_gib = 32;
 
-  // For a GPU: the first this many layers keep their experts, or all their matmuls, in host memory. Unset, as
-  // few as must.
+  // For a GPU: the first this many layers keep their experts, or all their matmuls, in host memory. The
+  // default is the fewest that let the model fit.
   std::optional<int> cpu_experts;
   std::optional<int> cpu_layers;
   std::optional<double>

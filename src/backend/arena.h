@@ -33,8 +33,7 @@ class Arena {
   }
 
   Matrix matrix(DType type, int rows, int cols) {
-    const int stride = round_up(cols, kStrideUnit);
-    return {raw(size_of(type) * rows * stride), type, rows, cols, stride};
+    return matrix_in(raw(size_of(type) * rows * round_up(cols, kStrideUnit)), type, rows, cols);
   }
 
   // Uploads `values`, padded with zeros like a matrix row.

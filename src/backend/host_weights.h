@@ -17,18 +17,18 @@ class HostWeights {
   virtual std::string arithmetic() const = 0;  // the CPU's, as in BackendTraits
   virtual bool can_run_on_device(const WeightSource& source) const = 0;
   virtual std::size_t packed_bytes(const WeightSource& source) const = 0;
-  virtual std::size_t staging_bytes(
-      const WeightSource& source) const = 0;  // of the GPU; all weights share it
+  // The GPU memory that streaming takes. All weights share it.
+  virtual std::size_t staging_bytes(const WeightSource& source) const = 0;
+  virtual bool is_pinned() const = 0;  // all weights that can be streamed
 
   // Divides this much of the GPU's memory among the layers' experts.
   virtual void resize_cache(std::size_t bytes) = 0;
   // Call between rounds: replaces a few cached experts by ones that have been used more.
   virtual void refresh_cache() = 0;
 
-  // How often an expert in host memory has had rows in a matmul that was not streamed, and was then cached.
   struct CacheCounts {
-    std::uint64_t uses = 0;
-    std::uint64_t hits = 0;
+    std::uint64_t uses = 0;  // the times that an expert in host memory got rows, outside streaming
+    std::uint64_t hits = 0;  // those at which the GPU had it cached
   };
   virtual CacheCounts cache_counts() const = 0;
 };

@@ -65,6 +65,10 @@ struct Matrix {
   Matrix part(int index, int width) const { return columns(index * round_up(width, kStrideUnit), width); }
 };
 
+inline Matrix matrix_in(void* memory, DType type, int rows, int cols) {
+  return {memory, type, rows, cols, round_up(cols, kStrideUnit)};
+}
+
 constexpr int width_of_parts(int parts, int width) {
   return (parts - 1) * round_up(width, kStrideUnit) + width;
 }

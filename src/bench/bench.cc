@@ -76,6 +76,7 @@ void size_expert_cache(const Model& model, const DraftModel* neural, const Engin
   if (model.host_layers().empty()) return;
   const std::size_t bytes = choose_limits(model, neural, options, [](auto&) {}).expert_cache_bytes;
   model.backend().host_weights()->resize_cache(bytes);
+  if (bytes == 0) return;
   notifier_of(options)(
       fmt::format("the GPU's cache of experts has up to {}", format_bytes(static_cast<double>(bytes))));
 }

@@ -100,7 +100,7 @@ constexpr ForeignFlag kForeignFlags[] = {
     {"-dev -mg --main-gpu", kValue, "", kRefuse, "choose a GPU with CUDA_VISIBLE_DEVICES"},
     {"-ncmoe --n-cpu-moe", kValue, "", kRename, "--cpu-experts"},
     {"-cmoe --cpu-moe", kNothing, "", kRename, "--cpu-experts=1000000"},
-    {"--cpu-offload-gb", kValue, "", kNote, "as few weights as must stay in host memory; --cpu-experts and --cpu-layers fix them"},
+    {"--cpu-offload-gb", kValue, "", kNote, "weights that do not fit stay in host memory; --cpu-experts and --cpu-layers fix them"},
     {"-ot --override-tensor", kValue, "", kRefuse, "use --cpu-moe, --cpu-experts N or --cpu-layers N"},
     {"-nkvo --no-kv-offload", kNothing, "", kRefuse, "leave it out: the KV cache stays on the GPU, and spills to the host when full"},
     {"-C --cpu-mask -Cr --cpu-range --numa", kValue, "", kRefuse, "start Forerun under taskset or numactl"},

@@ -52,8 +52,9 @@ void add_engine_flags(CLI::App& command, EngineOptions& options) {
   command.add_option("--gpu-memory-utilization", options.memory_share,
                      "The share of the device's whole memory that the weights, the KV cache and the "
                      "activations take together");
-  command.add_option("--cpu-experts", options.cpu_experts,
-                     "Keep the experts of this many layers in host memory (default: as few as must)");
+  command.add_option(
+      "--cpu-experts", options.cpu_experts,
+      "Keep the experts of this many layers in host memory (default: the fewest that let the model fit)");
   command.add_option("--cpu-layers", options.cpu_layers, "The same for whole layers");
   command.add_option("--expert-cache-gib", options.expert_cache_gib,
                      "GPU memory for the most used of those experts (default: what is spare)");

@@ -14,7 +14,9 @@ struct RankLayout {
   int cp = 1;
   int ep = 1;
   int pp = 1;
-  int dcp = 1;  // consecutive ranks that shard the KV: some of the `tp`, or else in place of the `cp`
+  // Consecutive ranks that shard the KV. With tp > 1 they are some of the tensor ranks, else ranks of their
+  // own.
+  int dcp = 1;
 
   int all_ranks() const { return pp * ranks(); }
   int ranks() const { return dp * replica_ranks(); }

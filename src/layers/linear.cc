@@ -141,6 +141,7 @@ Matrix Linear::operator()(const Forward& f, const LinearInput& in, Matrix buffer
 }
 
 Embedding::Embedding(const Builder& b, const std::string& module, int stored, int vocabulary, Slice width) {
+  b.count_parameters(std::int64_t{vocabulary} * width.count);
   if (const WeightPtr* shared = b.share_embedding(b.name(module), table_)) {
     table_ = *shared;
     return;

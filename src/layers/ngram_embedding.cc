@@ -35,6 +35,7 @@ NgramEmbedding::NgramEmbedding(const Builder& b, const NgramConfig& c)
         return Buffers{a.activations(c.width), a.f32(all + c.streams.norm.size), a.f32(all), a.f32(all),
                        a.f32(all + 1)};
       })) {
+  b.count_parameters(std::int64_t{c.head_rows} * c.width);
   if (const WeightPtr* shared = b.share_embedding(b.name(""), table_)) table_ = *shared;
   b.on_load([this, b, c](WeightLoader& loader) {
     const int channels = c.streams.width();

@@ -13,6 +13,7 @@ struct NgramConfig {
   int taps = 0;
   int table_multiple = 0;  // the stored table is padded to a multiple of this many rows
   Token eos = 0;
+  int head_rows = 0;  // roughly: the exact numbers are stored with the weights
 
   int heads() const { return (order - 1) * heads_per_order; }
   int span() const { return (taps - 1) * order + 1; }  // the tokens that the convolution covers

@@ -6,13 +6,6 @@
 #include "layers/layer_stack.h"
 
 namespace forerun {
-namespace {
-
-Matrix matrix_in(void* memory, DType type, int rows, int cols) {
-  return {memory, type, rows, cols, round_up(cols, kStrideUnit)};
-}
-
-}  // namespace
 
 ShardedKv::ShardedKv(Arena& arena, Backend& backend, const BuildOptions& options, const LayerStats& layers,
                      int max_rows)

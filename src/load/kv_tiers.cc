@@ -120,11 +120,7 @@ std::unique_ptr<KvFolder> open_kv_folder(const LoadedModel& loaded, const Engine
                   options.image_max_tokens.value_or(0), options.draft_quant, options.draft_window.value_or(0),
                   options.mtp_zero_first, loaded.neural() != nullptr ? loaded.neural()->describe() : "",
                   drafter ? identify_path(drafter->path) : "");
-  const std::string placement =
-      loaded.model().host_layers().empty()
-          ? ""
-          : describe_placement(loaded.model()) + loaded.model().backend().host_weights()->arithmetic();
-  return std::make_unique<KvFolder>(options.kv_dir, files + settings + placement,
+  return std::make_unique<KvFolder>(options.kv_dir, files + settings + placement_arithmetic(loaded.model()),
                                     static_cast<std::uint64_t>(options.kv_dir_gib * kGib));
 }
 

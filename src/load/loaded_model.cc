@@ -30,16 +30,16 @@ bool self_may_pay(const Model& target) {
              (target.backend().traits().host_visible_memory ? kLeastStepBytesOnCpu : kLeastStepBytesOnGpu);
 }
 
-bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel& neural) {
-  // The stages can only size their memory together, and most of them lack the drafter.
-  if (options.kv_cache_tokens || target.stages() > 1) return false;
+// All ranks call it together. Pipeline stages without the drafter pass null.
+bool shortens_context(const EngineOptions& options, const Model& target, const DraftModel* neural) {
+  if (options.kv_cache_tokens || !target.on_any_rank(neural != nullptr)) return false;
   const auto context = [&](const DraftModel* with) {
     return choose_limits(target, with, options, [](auto&) {}).max_length;
   };
   // Beside weights in host memory the context is cut anyway, and drafts gain the most.
-  return context(&neural) < (target.host_layers().empty()
-                                 ? options.max_model_len.value_or(target.info().max_length)
-                                 : context(nullptr) / 2);
+  return context(neural) < (target.host_layers().empty()
+                                ? options.max_model_len.value_or(target.info().max_length)
+                                : context(nullptr) / 2);
 }
 
 }  // namespace
@@ -129,18 +129,27 @@ void LoadedModel::load_self_drafter() {
 
 // Returns false, with a notice, if the candidate fails to load or would shorten the context.
 bool LoadedModel::try_drafter(const std::string& candidate, const std::function<void()>& load) {
-  try {
-    load();
-    if (neural_ && shortens_context(options_, *model_, *neural_))
+  std::string reason = "another rank lacks the memory";
+  const auto passes = [&](const std::function<void()>& step) {
+    bool has_failed = false;
+    try {
+      step();
+    } catch (const Error& error) {
+      reason = error.what();
+      has_failed = true;
+    }
+    return !model_->on_any_rank(has_failed);
+  };
+  const auto check_context = [&] {
+    if (shortens_context(options_, *model_, neural_.get()))
       fail("its memory would shorten the context; lower --max-model-len to use it");
-    return true;
-  } catch (const Error& error) {
-    notify_(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, error.what()));
-    neural_.reset();
-    drafter_folder_.reset();
-    drafts_itself_ = false;
-    return false;
-  }
+  };
+  if (passes(load) && passes(check_context)) return true;
+  notify_(fmt::format("drafting with lookup alone, since {} does not fit: {}", candidate, reason));
+  neural_.reset();
+  drafter_folder_.reset();
+  drafts_itself_ = false;
+  return false;
 }
 
 // For --draft auto: a trained drafter if there is one, else a 4-bit copy if it may pay.

@@ -22,10 +22,11 @@ struct WeightSizes {
   Placement placement(const HostLayers& layers) const;
 };
 
-// The bytes that the weights may take.
+// The bytes that the weights may take. Rounds need other memory on the GPU once any weight has left it.
 struct WeightRoom {
-  double alone;        // on the GPU, beside the least KV cache that is of use
-  double beside_host;  // on the GPU if others are in host memory, which leaves room for a longer context
+  double all_on_gpu;
+  double with_least_kv;
+  double with_ample_kv;
   double host;
 };
 
@@ -38,5 +39,8 @@ HostLayers place_weights(const Model& model, std::span<PendingWeight> weights, c
 
 // For a model with host layers: says what is where, and which flags give that placement again.
 std::string describe_placement(const Model& model);
+
+// What the placement adds to the settings that decide a model's bits.
+std::string placement_arithmetic(const Model& model);
 
 }  // namespace forerun

@@ -18,14 +18,14 @@ constexpr int kFunctionDrafts = 7;      // for a draft function, which gives no 
 // the weights once, so chunks are large.
 constexpr int kSmallBatch = 32;
 constexpr int kHostLayersChunk = 6 * kLargeChunkStep;
-constexpr int kHostLayersContext =
-    32768;                           // the KV cache takes this much before weights or the expert cache do
-constexpr int kLeastContext = 4096;  // no weight leaves the GPU while this much fits
+constexpr int kAmpleContext = 32768;  // the KV cache takes this much before experts or their cache do
+constexpr int kLeastContext = 4096;   // and this much before any other weight does
 
 // The rows of all draft trees in a round. The limit bounds the memory for logits and for recurrent layers'
 // inputs, but allows one draft for each request.
 int most_tree_rows(const Model& model, int batch, bool has_host_layers) {
-  return std::max(model.info().recurrent_layers > 0 || has_host_layers ? 256 : 1024, 2 * batch);
+  return std::max(model.info().recurrent_layers > 0 || has_host_layers ? 256 : 1024,
+                  2 * ceil_div(batch, model.stages()));
 }
 int most_tree_rows(const Model& model, int batch) {
   return most_tree_rows(model, batch, !model.host_layers().empty());
@@ -167,13 +167,26 @@ Limits usual_limits(const Model& model, const EngineOptions& options, bool has_h
   return limits;
 }
 
-// Divides the `fitting` blocks' memory between the KV cache and the GPU's cache of experts.
-int blocks_beside_expert_cache(const Limits& limits, const EngineOptions& options, double fitting,
-                               double block_bytes) {
-  if (options.expert_cache_gib)
-    return static_cast<int>(fitting - *options.expert_cache_gib * kGib / block_bytes);
-  return std::min(limits.blocks_per_sequence(),
-                  static_cast<int>(std::max(fitting / 2, 1.0 * kHostLayersContext / limits.block_tokens())));
+// The KV cache's part of the `fitting` blocks' memory. The GPU's cache of experts gets the rest.
+int blocks_beside_expert_cache(const Model& model, const Limits& limits, const EngineOptions& options,
+                               double fitting, double block_bytes) {
+  const auto all_experts = static_cast<double>(model.stack().bytes().host);
+  const double beside_all = fitting - all_experts / block_bytes;
+  if (!options.expert_cache_gib) {
+    const double ample = 1.0 * kAmpleContext / limits.block_tokens();
+    const double longer = std::min<double>(limits.blocks_per_sequence(), fitting / 2);
+    return static_cast<int>(std::max({ample, longer, beside_all}));
+  }
+  const double blocks = std::max(fitting - *options.expert_cache_gib * kGib / block_bytes, beside_all);
+  const double least =
+      std::min(fitting, 1.0 * options.max_model_len.value_or(std::min(limits.max_length, kLeastContext)) /
+                            limits.block_tokens());
+  const double lacking = -model.min_over_ranks(blocks - least) * block_bytes;
+  if (lacking > 0) {
+    fail("--expert-cache-gib {} leaves the KV cache {} too little; lower it or leave it out",
+         *options.expert_cache_gib, format_bytes(lacking));
+  }
+  return static_cast<int>(blocks);
 }
 
 }  // namespace
@@ -187,7 +200,7 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
       (neural != nullptr ? neural->start(Arena::counting(), sizes_of(limits), false)->bytes() : 0));
 }
 
-double room_for_weights(const Model& model, const EngineOptions& options, bool has_host_layers) {
+KvRooms room_for_weights(const Model& model, const EngineOptions& options, bool has_host_layers) {
   const auto tower = static_cast<double>(model.tower() != nullptr ? model.tower()->bytes() : 0);
   auto free = static_cast<double>(model.free_memory());
   if (options.memory_share) {
@@ -203,11 +216,12 @@ double room_for_weights(const Model& model, const EngineOptions& options, bool h
     return round_bytes(model, nullptr, limits, ceil_div(tokens, limits.block_tokens()) + 1) /
            (options.memory_share ? 1 : kMemoryShare);
   };
-  if (options.kv_cache_tokens || options.max_model_len)
-    return free - bytes(options.kv_cache_tokens.value_or(limits.max_length));
+  if (options.kv_cache_tokens || options.max_model_len) {
+    const double asked = bytes(options.kv_cache_tokens.value_or(limits.max_length));
+    return {free - asked, free - asked};
+  }
   const double least = bytes(std::min(limits.max_length, kLeastContext));
-  if (!has_host_layers) return free - least;
-  return free - std::min(bytes(std::min(limits.max_length, kHostLayersContext)), least + free / 4);
+  return {free - least, free - std::min(bytes(std::min(limits.max_length, kAmpleContext)), least + free / 4)};
 }
 
 int largest_chunk(const Model& model) {
@@ -252,8 +266,8 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   const int model_length = model.info().max_length;
   const HostLayers& host = model.host_layers();
   check_max_model_len(options, model_length);
-  Limits limits = usual_limits(model, options, model.on_any_rank(!host.empty()));
-  if (!options.prefill_chunk) limits.chunk_hints = cost_hints(model);
+  Limits limits = usual_limits(model, options, !host.empty());
+  if (!options.prefill_chunk) limits.chunk_hints = model.from_last_stage(cost_hints(model));
 
   const double free = memory_budget(model, neural, options, notify);
   if (!options.max_batch) limits.max_batch = model.min_over_ranks(choose_batch(model, limits, free));
@@ -262,8 +276,7 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   if (model.stages() > 1) limits.taps = taps_of(model, neural, limits);
   // Memory is counted for the largest draft budget, so that --draft-tokens does not change the context limit.
   Limits widest = limits;
-  widest.drafts = {kMaxNodes, model.from_last_stage(most_tree_rows(model, limits.max_batch)), kMaxNodes,
-                   limits.drafts.drafter};
+  widest.drafts = {kMaxNodes, most_tree_rows(model, limits.max_batch), kMaxNodes, limits.drafts.drafter};
   if (!options.prefill_chunk)
     limits.prefill_chunk = widest.prefill_chunk =
         choose_chunk(model, neural, widest, options.kv_cache_tokens.value_or(limits.max_length), free);
@@ -293,8 +306,9 @@ Limits choose_limits(const Model& model, const DraftModel* neural, const EngineO
   limits.blocks = options.kv_cache_tokens ? needed : static_cast<int>(std::min(fitting, useful));
   const bool caches_experts = host.streams && host.experts > 0;
   if (caches_experts && !options.kv_cache_tokens)
-    limits.blocks = std::clamp(blocks_beside_expert_cache(limits, options, fitting, later_bytes),
-                               std::min(needed, limits.blocks), limits.blocks);
+    limits.blocks =
+        std::clamp(blocks_beside_expert_cache(model, limits, options, fitting, std::max(later_bytes, 1.0)),
+                   std::min(needed, limits.blocks), limits.blocks);
   limits.blocks = model.min_over_ranks(limits.blocks);
   if (caches_experts) {
     limits.expert_cache_bytes =

@@ -18,7 +18,11 @@ double round_bytes(const Model& model, const DraftModel* neural, Limits limits, 
 int largest_chunk(const Model& model);
 
 // The device's bytes that the model's weights may take beside its rounds. It needs no packed weight.
-double room_for_weights(const Model& model, const EngineOptions& options, bool has_host_layers);
+struct KvRooms {
+  double with_least_kv;  // a short context, unless a flag sets one
+  double with_ample_kv;
+};
+KvRooms room_for_weights(const Model& model, const EngineOptions& options, bool has_host_layers);
 
 // The memory report that the command prints, in whole lines.
 std::string describe_memory(const Model& model, const DraftModel* neural, const Limits& limits);

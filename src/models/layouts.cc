@@ -45,7 +45,7 @@ std::optional<std::string> find_layout_error(const RankLayout& layout, const Dec
   if (layout.tp > 1 && layout.tp % layout.dcp != 0)
     return fmt::format("--dcp {} does not divide --tp {}, whose ranks it uses", layout.dcp, layout.tp);
   if (layout.pp > 1 && layout.dp * layout.cp > 1)
-    return "--pp works with --tp and --ep, but not with --dp or --cp";
+    return "--pp works with --tp, --ep and --dcp, but not with --dp or --cp";
   LayerStack stack(
       {.layout = layout, .kv_shards = layout.dcp, .expire_windows_below = spec.config.max_length});
   const DecoderLayers layers = spec.make_layers(Builder(stack));

@@ -28,6 +28,13 @@ struct Activations {
   Matrix own_logits;
   Matrix gathered_logits;
   std::optional<ImageInput> images;  // with a vision tower
+
+  void share_logits(const Activations& owner) {
+    logit_residual = owner.logit_residual;
+    logits = owner.logits;
+    own_logits = owner.own_logits;
+    gathered_logits = owner.gathered_logits;
+  }
 };
 
 // The target's hidden states that a drafter reads. Part i of `features` gets the residual stream after
@@ -40,11 +47,12 @@ struct AuxHiddenStates {
 
 constexpr double kHostSlowdown = 20;  // a typical GPU's memory bandwidth over its host's
 
-// The weights that a GPU leaves in host memory.
+// The weights that a GPU leaves in host memory. In a pipeline, each stage counts from its own first layer.
 struct HostLayers {
-  int experts = 0;       // the routed experts of the first this many layers
-  int whole = 0;         // the other matmuls too, of the first this many
-  bool streams = false;  // the GPU can multiply them, for long prompts or from its cache
+  int experts = 0;            // the routed experts of the first this many layers
+  int whole = 0;              // the other matmuls too, of the first this many
+  bool streams = false;       // the GPU can multiply them, for long prompts or from its cache
+  bool moves_freely = false;  // every expert has the same bits in both places
 
   bool empty() const { return experts == 0 && whole == 0; }
 };
@@ -64,7 +72,8 @@ struct ModelOptions {
   const Model* original = nullptr;  // set in a quantised copy that drafts for this model
   // If set, it measures the importance of the inputs after loading, and int4 weights are refitted to that.
   Importances (*measure_importances)(const Model&) = nullptr;
-  // If set, it places the weights before they are packed. Of the model, it may use only the sizes.
+  // If set, it places the weights before they are packed. The model is not loaded yet: it may read only
+  // sizes.
   std::function<HostLayers(const Model&, std::span<PendingWeight>)> place;
 };
 

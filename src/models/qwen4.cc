@@ -76,7 +76,8 @@ NgramConfig read_ngrams(const Fields& fields, const StreamsConfig& streams) {
                       read_size(fields, "heads_per_ngram", 64, 8),
                       read_size(fields, "ple_conv_kernel_size", kMaxShortConvSpan, 4),
                       read_size(fields, "make_ngram_vocab_size_divisible_by", kMaxWidth, 128),
-                      *first_eos};
+                      *first_eos,
+                      read_size(fields, "ngram_vocab_size_base", INT32_MAX, 20'000'000)};
   if (c.order < 2) fields.refuse("ngram_size", "at least 2");
   if (c.width % c.heads() != 0)
     fields.refuse("ple_embed_dim", "a multiple of (ngram_size - 1) * heads_per_ngram");

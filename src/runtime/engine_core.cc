@@ -137,7 +137,7 @@ bool EngineCore::run_rounds(StepReport& report) {
 
 bool EngineCore::run_stages(StepReport& report) {
   do {
-    // A later plan could give away the rows of the tiles that a round reads.
+    // No round starts after one with images, since its plan could overwrite their embeddings.
     const bool must_wait = !in_flight_.empty() && !in_flight_.back()[0].images.runs.empty();
     if (std::optional<Plans> plans = must_wait ? std::nullopt : start_round(report))
       in_flight_.push_back(*std::move(plans));

@@ -51,7 +51,11 @@ RoundMemory::RoundMemory(Arena& arena, const Model& model, const Limits& limits,
     sequences.placeholder = model.tower()->config().input.placeholder;
   }
   for (int i = 0; i < limits.stages; ++i) {
-    Lane& lane = lanes.emplace_back(Lane{model.make_activations(arena, max_rows, logit_rows, max_length)});
+    // A round's logits are sampled before the next round reaches the last stage, so the lanes share them.
+    const int own_logits = i == 0 ? logit_rows : 0;
+    Lane& lane = lanes.emplace_back(
+        Lane{model.make_activations(arena, max_rows, own_logits, max_length, logit_rows - own_logits)});
+    lane.activations.share_logits(lanes[0].activations);
     lane.trees = arena.span<DraftTree>(max_seqs);
     lane.batch = {.runs = arena.span<SequenceRows>(max_seqs),
                   .rows = arena.span<Row>(max_rows),

@@ -161,8 +161,8 @@ Sizing Controller::plan(const Load& load) {
                 .width = width_for(load, best.draft_rows),
                 .expand_chance = runs_ahead_ ? 0 : expand_chance(load, best.draft_rows)};
   if (runs_ahead_ && counts_rows_ && !explores && !gains_too_little) {
-    // The trees are not known yet, so the price decides. While good nodes turn up, the budget has rows for
-    // them.
+    // The trees are not known yet, so the device keeps the nodes that beat a row's price. For kSpareRounds
+    // after any node did, the budget has spare rows.
     const int more = padded(load, best.draft_rows + load.drafting);
     row_price_ = rate_ * (1 - row_discount_) *
                  (verify_seconds(load, more) - verify_seconds(load, best.draft_rows)) /

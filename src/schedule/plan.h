@@ -36,7 +36,8 @@ struct CostHints {
   int experts = 0;
   int top_k = 0;
   double expert = 0;
-  bool skips_padding = false;  // most of a round goes to the experts, of which a padding row chooses none
+  bool skips_padding =
+      false;  // padding rows are nearly free: they go to no expert, and experts take the time
 };
 
 // How many rows the trees of a round may have, their roots included.
@@ -86,11 +87,13 @@ struct Limits {
   int block_tokens() const { return kBlockTokens * kv_shards; }
   // A chunk may run over, to the end of a tile.
   int max_prefill_rows() const { return prefill_chunk + (images.is_bidirectional ? images.tile_rows : 0); }
+  // The most requests that decode in one round.
+  int round_batch() const { return ceil_div(max_batch, stages); }
   int max_tree_rows() const {
-    return greater(max_batch, lesser(max_batch * drafts.max_nodes, drafts.max_rows));
+    return greater(round_batch(), lesser(round_batch() * drafts.max_nodes, drafts.max_rows));
   }
   // Logit rows for prefill: one for the end of each prompt, or every row if it wants log-probabilities.
-  int prefill_logit_rows() const { return lesser(greater(max_batch, 64), prefill_chunk); }
+  int prefill_logit_rows() const { return lesser(greater(round_batch(), 64), prefill_chunk); }
   // A tree's nodes take consecutive KV cells, so this many may lie beyond max_length.
   int tree_cells() const { return greater(drafts.max_nodes, drafts.drafter.scratch_cells); }
   int blocks_per_sequence() const { return ceil_div(max_length + tree_cells(), block_tokens()); }

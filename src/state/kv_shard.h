@@ -9,8 +9,9 @@ namespace forerun {
 // own.
 //
 // Batches and block tables keep the cells of an unsharded cache. The scheduler's blocks have `count` times
-// the usual tokens, so cell c lies in this rank's cell c / count. That fails for the nodes of a tree that are
-// not at the index of their position, so they wait for the commit in *spare* cells, after all blocks.
+// the usual tokens, so cell c lies in this rank's cell c / count. A tree's node whose index in the cache
+// differs from its position may belong to another rank than its cell does. So it is kept in a *spare* cell,
+// after all blocks, until the commit.
 struct KvShard {
   int count = 1;
   int rank = 0;

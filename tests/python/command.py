@@ -1,6 +1,7 @@
 """Runs the forerun command as a user would."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -35,6 +36,12 @@ class Forerun:
         result = Forerun(self.path, ["time", "-f", "%M"])(*arguments)
         assert result.returncode == 0, result.stderr
         return int(result.stderr.split()[-1]) * 1024
+
+    def memory_flags(self, model, megabytes):
+        """Flags that give a rank on the CPU that much memory, whatever the machine has."""
+        probe = self("run", model, "--input", "-", "--device", "cpu", "--gpu-memory-utilization", 1e-6)
+        total = float(re.search(r"allows ([0-9.]+) kB", probe.stderr)[1]) * 1e9
+        return ["--gpu-memory-utilization", megabytes * 1e6 / total]
 
     def refusal(self, *arguments, **options):
         """The message of a command that must fail cleanly."""

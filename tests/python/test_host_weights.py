@@ -48,8 +48,8 @@ def test_where_an_integer_expert_runs_changes_no_bit(answer, tmp_path, name):
     for flags in (
         ["--cpu-experts", 99, "--expert-cache-gib", 0],
         ["--cpu-experts", 99, "--expert-cache-gib", 1e-4],
-        ["--cpu-experts", 99, "--draft-tokens", 9],
-        ["--cpu-experts", 1, *ON_CPU],
+        ["--cpu-moe", "--draft-tokens", 9],
+        ["--n-cpu-moe", 1, *ON_CPU],
     ):
         assert outputs(answer(*model, *flags)) == on_cpu, flags
 
@@ -86,21 +86,30 @@ def test_ranks_keep_their_experts_in_host_memory(forerun, tmp_path):
     check_answers(load(folder), REQUESTS, answers)
 
 
+def test_stages_with_integer_experts_in_host_memory_give_one_ranks_bits(forerun, answer, tmp_path):
+    model, *flags = *integer_experts("int8", tmp_path), "--cpu-experts", 1
+    staged = Ranks(forerun, "--pp 2", "cuda").answers(model, REQUESTS, *flags)
+    assert outputs(staged) == outputs(answer(model, *flags))
+
+
 @pytest.mark.usefixtures("answer")
 def test_a_model_that_does_not_fit_is_placed_and_says_so(forerun, tmp_path):
-    def bench(gigabytes, *flags):
+    def bench(gigabytes, *flags, shape="qwen3-30b-a3b", weights=("--random-format", "mxfp4")):
         share = gigabytes * 1e9 / torch.cuda.get_device_properties(0).total_memory
-        model = ["qwen3-30b-a3b", "--random-weights", "--random-format", "mxfp4", "--device", "cuda"]
+        model = [shape, "--random-weights", *weights, "--device", "cuda"]
         quick = ["--max-prompts", 0, "--repeats", 1, "--rows", 1, "--context", 8, "--draft", "none"]
         return forerun("bench", *model, *quick, "--gpu-memory-utilization", share, *flags).stderr
 
-    assert re.search(r"--cpu-experts \d+ would fit", bench(12, "--cpu-experts", 2))
+    assert re.search(r"--cpu-experts \d+ --cpu-layers 0 would fit", bench(12, "--cpu-experts", 2))
     assert "the GPU lacks" in bench(1)
     assert re.search(r"the experts of \d+ of 48 layers .* are in host memory", bench(12))
+    assert "leaves the KV cache" in bench(12, "--expert-cache-gib", 14)
+    assert re.search(r"the matmuls of \d+ of 36 layers", bench(16, shape="qwen3-8b", weights=()))
 
 
 def test_the_flags_change_nothing_on_a_cpu(forerun, tiny):
     flags = ["run", tiny, "Hi", "--max-tokens", 5, "--temperature", 0, "--device", "cpu"]
     expected = forerun(*flags).stdout
     assert expected and forerun(*flags, "--cpu-experts", 3, "--cpu-layers", 1).stdout == expected
+    assert forerun(*flags, "--cpu-moe").stdout == forerun(*flags, "--n-cpu-moe", 2).stdout == expected
     assert "must be from 0" in forerun.refusal(*flags, "--expert-cache-gib", -1)

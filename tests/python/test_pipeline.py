@@ -14,11 +14,12 @@ from plain_v4_dspark import V4Dspark
 from served import Server
 from test_eagle import MIXED_REQUESTS, target  # noqa: F401
 from test_family_drafters import DRAFTERS
+from test_gguf_architectures import converted
 from test_lora import Adapter, weights_of
 from test_mtp import WithMtp
 from test_ranks import REQUESTS, Ranks, two_hosts  # noqa: F401
 from test_vision_families import model_of, requests_of  # noqa: F401
-from tiny_models import make_model
+from tiny_models import make_model, save_tokenizer
 
 pytestmark = pytest.mark.full_size  # the sanitizers would report what MPI never frees
 
@@ -98,6 +99,31 @@ def test_gguf_files_adapters_and_fitted_weights_are_split(forerun, device, tmp_p
     check_stages(forerun, device, 3, write(tmp_path / "m.gguf", *convert(model, lambda _: "Q8_0")), *TREES)
 
 
+def test_a_stage_skips_the_tables_of_another_in_a_gguf_file(forerun, device, tmp_path):
+    path = write(tmp_path / "m.gguf", *converted("qwen4", tmp_path / "folder"))
+    check_stages(forerun, device, 2, path, "--draft", "self", *TREES)
+
+
+def test_more_stages_take_no_more_logits(forerun, tmp_path):
+    save_tokenizer(folder := save(make_model("llama", vocab_size=50_000, num_hidden_layers=3), tmp_path))
+
+    def activations(layout):
+        ranks = Ranks(forerun, layout)
+        server = Server(ranks, folder, *ranks.flags)
+        server.process.terminate()
+        return float(re.search(r"model: .* activations ([0-9.]+) MB", server.log())[1])
+
+    assert activations("--pp 3") < 1.2 * activations("--pp 1")
+
+
+def test_auto_gives_up_a_drafter_that_would_shorten_the_context(forerun, tmp_path):
+    WithMtp("v3", max_position_embeddings=1 << 20).save(tmp_path)
+    ranks = Ranks(forerun, "--pp 2")
+    flags = ["--max-batch", 1, *ranks.memory_flags(tmp_path, 60)]
+    result = ranks("run", tmp_path, "--input", "-", *flags, stdin=json.dumps(REQUESTS[0]).encode())
+    assert result.returncode == 0 and result.stderr.count("drafting with lookup alone") == 1, result.stderr
+
+
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma"])
 def test_preemption_and_the_prefix_cache_change_no_bit(forerun, device, tmp_path, name):
     folder = save(make_recent(name), tmp_path)
@@ -166,7 +192,8 @@ def test_an_impossible_pipeline_is_refused(forerun, tmp_path):
     for layout, words in [("--pp 3", "too few layers"), ("--pp 2 --dp 2", "not with --dp")]:
         result = Ranks(forerun, layout)("run", folder, "--input", "-")
         assert result.returncode != 0 and result.stderr.count(words) == 1, result.stderr
-    assert "mpirun -n 2" in forerun.refusal("run", folder, "--input", "-", "--pipeline-parallel-size", 2)
+    for flag in ("--pipeline-parallel-size", "-pp", "-dcp"):
+        assert "mpirun -n 2" in forerun.refusal("run", folder, "--input", "-", flag, 2)
 
 
 def test_two_stages_over_tcp(forerun, tiny, two_hosts):  # noqa: F811

@@ -103,6 +103,19 @@ def test_a_rank_holds_its_share_of_the_kv(forerun, tmp_path):
     assert megabytes("--dcp 3") == pytest.approx(megabytes("--dcp 1") / 3, rel=0.02)
 
 
+def test_the_longest_context_grows_with_the_ranks(forerun, tmp_path):
+    save_tokenizer(folder := save(make_model("llama", max_position_embeddings=1 << 20), tmp_path))
+
+    def context(layout):
+        ranks = Ranks(forerun, layout)
+        flags = [*ranks.memory_flags(folder, 80), "--max-batch", 1, "--draft", "none"]
+        return int(
+            re.search(r"cache holds (\d+) tokens", ranks("run", folder, "--input", "-", *flags).stderr)[1]
+        )
+
+    assert context("--dcp 2") > 1.8 * context("--dcp 1")
+
+
 def test_what_cannot_be_sharded_is_refused(forerun, tmp_path):
     for model, layout, words in [
         (make_model("llama"), "--tp 2 --dcp 2", "needs as many ranks with the same KV head"),

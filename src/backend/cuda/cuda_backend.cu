@@ -107,7 +107,7 @@ class CudaBackend final : public Backend {
     return gpu_.integrated != 0 ? free_host_memory() : memory().free;
   }
   std::size_t total_memory() const override { return memory().total; }
-  std::size_t matmul_scratch_bytes() const override { return arena_.bytes(); }
+  std::size_t matmul_scratch_bytes() const override { return arena_.bytes() + host_.scratch_bytes(); }
 
   Memory allocate(std::size_t bytes) override {
     stream_.make_current();

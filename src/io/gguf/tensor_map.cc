@@ -99,8 +99,11 @@ std::vector<std::string> TensorMap::stored_prefixes(const std::string& prefix) c
   if (prefix == "lm_head.") return {"output."};
   if (prefix == "model.embed_tokens.") return {"token_embd."};
   if (block.empty()) return {};
-  if (rest.empty()) return {block};
   std::vector<std::string> prefixes;
+  for (const auto& [name, stored] : architecture_.outside_blocks) {
+    if (name.starts_with(rest)) prefixes.push_back(stored);
+  }
+  if (rest.empty()) prefixes.push_back(block);
   for (const auto& [module, stored] : modules_) {
     if (module.starts_with(rest)) prefixes.push_back(block + stored);
   }

@@ -229,7 +229,7 @@ struct MlaAttentionOp {
   void* scratch = nullptr;       // Backend::attention_scratch_bytes()
   int max_length = 0;            // of a row's list of keys
   EntryMap entries;
-  // If set, every row sees only this many of `selected`, or the first if that is 0.
+  // If set, the valid entries of `selected` for each row. A row with none reads entry 0, a dummy key.
   const int* selected_counts = nullptr;
   float* log_sums = nullptr;  // as in AttentionOp
 

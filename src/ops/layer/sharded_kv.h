@@ -7,7 +7,7 @@
 #include "state/kv_shard.h"
 
 // The ops of decode context parallelism. Each rank runs the usual attention on its KvShard, and the ranks
-// merge their results by the logarithms of their softmaxes' sums (LSE).
+// merge their results by log-sum-exp (LSE).
 namespace forerun {
 
 // Translates a batch to the shard's sequences: a row's position becomes that of its last key here. A row

@@ -29,6 +29,7 @@ constexpr int kMaxMailRows = 64;             // blocks take further rows in turn
 struct MailCounters {
   std::uint32_t posted;
   std::uint32_t finished_blocks;
+  std::uint32_t done;  // a copy of the mailbox's
 };
 
 struct MailArgs {
@@ -52,16 +53,14 @@ struct MailArgs {
   }
 };
 
-Matrix mail_matrix(float* data, DType type, int rows, int cols) {
-  return {data, type, rows, cols, round_up(cols, kStrideUnit)};
-}
-
 Launch mail_launch(Matrix mail) {
   return {dim3(lesser(mail.rows, kMaxMailRows), ceil_div(mail.stride, kMailCols)), kMailThreads};
 }
 
 // In both kernels, a thread moves four columns of a row at a time.
 __device__ int mail_col() { return static_cast<int>(blockIdx.y * kMailCols + 4 * threadIdx.x); }
+
+__device__ bool is_first_block() { return blockIdx.x == 0 && blockIdx.y == 0; }
 
 __device__ float4 widened(uint2 pairs) {
   return {float_from_bits(pairs.x << 16), float_from_bits(pairs.x & 0xffff0000U),
@@ -83,7 +82,7 @@ __global__ void __launch_bounds__(kMailThreads) post_kernel(const __grid_constan
       *reinterpret_cast<float4*>(args.to.row<float>(row) + col) = widened(four);
     }
   }
-  if (blockIdx.x == 0 && blockIdx.y == 0) {
+  if (is_first_block()) {
     for (auto group = static_cast<int>(threadIdx.x); group <= args.slab.count; group += kMailThreads) {
       mailbox.starts[group] = args.slab.start(group);
       if (group < args.slab.count) mailbox.is_cached[group] = args.is_cached(group);
@@ -95,27 +94,38 @@ __global__ void __launch_bounds__(kMailThreads) post_kernel(const __grid_constan
   }
   __syncthreads();
   if (threadIdx.x != 0) return;
-  __threadfence_system();
+  __threadfence();
   const unsigned last = gridDim.x * gridDim.y - 1;
   if (atomicInc(&args.counters->finished_blocks, last) != last) return;
   __threadfence_system();
   *const_cast<volatile std::uint32_t*>(&mailbox.posted) = ++args.counters->posted;
 }
 
+// All threads of the grid call it. Only the first block polls host memory: such reads take turns, so more
+// pollers would delay the result.
+__device__ void await_job(const MailArgs& args) {
+  if (threadIdx.x == 0) {
+    const std::uint32_t posted = args.counters->posted;
+    std::uint32_t* copy = &args.counters->done;
+    for (std::uint32_t done = ~posted; done != posted;) {
+      if (is_first_block()) {
+        asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(done) : "l"(&args.mailbox->done) : "memory");
+      } else {
+        asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(done) : "l"(copy) : "memory");
+      }
+    }
+    if (is_first_block()) asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(copy), "r"(posted) : "memory");
+  }
+  __syncthreads();
+}
+
 __global__ void __launch_bounds__(kMailThreads) collect_kernel(const __grid_constant__ MailArgs args) {
   let_next_kernel_start();
   wait_for_earlier_kernels();
   const int col = mail_col();
+  await_job(args);  // even one without rows, since the next job overwrites the mailbox
   for (auto row = static_cast<int>(blockIdx.x); row < args.slab.rows; row += static_cast<int>(gridDim.x)) {
-    const bool is_for_cpu = args.is_for_cpu(row);
-    // Even a job without rows is awaited, since the next one overwrites the mailbox.
-    if (threadIdx.x == 0 && row == blockIdx.x) {
-      const std::uint32_t posted = args.counters->posted;
-      for (std::uint32_t done = ~posted; done != posted;)
-        asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(done) : "l"(&args.mailbox->done) : "memory");
-    }
-    __syncthreads();
-    if (!is_for_cpu || col >= args.to.cols) continue;
+    if (!args.is_for_cpu(row) || col >= args.to.cols) continue;
     const float4 four = args.from.type == DType::kBf16
                             ? widened(__ldcv(reinterpret_cast<const uint2*>(args.from.row<Bf16>(row) + col)))
                             : __ldcv(reinterpret_cast<const float4*>(args.from.row<float>(row) + col));
@@ -158,7 +168,7 @@ int CpuWorker::max_rows(const Weight& weight) {
 }
 
 void CpuWorker::post(const HostWeight& weight, const CodedProduct& p) {
-  const Matrix mail = mail_matrix(mailbox().in, activations_, p.slab.rows, p.in.cols);
+  const Matrix mail = matrix_in(mailbox().in, activations_, p.slab.rows, p.in.cols);
   stream_.launch<post_kernel>(mail_launch(mail),
                               MailArgs{p.weights.table, p.slab, p.in, mail, &mailbox(),
                                        static_cast<MailCounters*>(counters_.get()), &weight});
@@ -166,7 +176,7 @@ void CpuWorker::post(const HostWeight& weight, const CodedProduct& p) {
 
 void CpuWorker::collect(const CodedProduct& p) {
   const DType type = p.out.type == DType::kF32 ? DType::kF32 : activations_;
-  const Matrix mail = mail_matrix(mailbox().out, type, p.slab.rows, p.out.cols);
+  const Matrix mail = matrix_in(mailbox().out, type, p.slab.rows, p.out.cols);
   stream_.launch<collect_kernel>(mail_launch(mail),
                                  MailArgs{p.weights.table, p.slab, mail, p.out, &mailbox(),
                                           static_cast<MailCounters*>(counters_.get()), nullptr, p.adds});
@@ -201,9 +211,9 @@ void CpuWorker::run_job() {
   }
   uses_ += added.uses;
   hits_ += added.hits;
-  runner_.multiply({mail_matrix(mail.in, activations_, mail.rows, weight.inputs),
+  runner_.multiply({matrix_in(mail.in, activations_, mail.rows, weight.inputs),
                     weight.panels(),
-                    mail_matrix(mail.out, weight.gated ? activations_ : DType::kF32, mail.rows, weight.cols),
+                    matrix_in(mail.out, weight.gated ? activations_ : DType::kF32, mail.rows, weight.cols),
                     Write::kStore,
                     {{mail.starts, weight.groups + 1}}},
                    std::span(mail.is_cached, weight.groups));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -13,19 +14,21 @@ namespace forerun::cuda {
 // Packs and multiplies the weights whose placement is not Placement::kDevice.
 class HostMatmuls final : public HostWeights {
  public:
-  // One core is left to the thread that drives the GPU. If that took a worker's core, all would wait for it.
+  // Leaves one core to the thread that drives the GPU, since a preempted worker would stall every matmul.
   HostMatmuls(Stream& stream, int threads) : stream_(stream), threads_(threads > 2 ? threads - 1 : threads) {}
 
   std::string arithmetic() const override;
   bool can_run_on_device(const WeightSource& source) const override;
   std::size_t packed_bytes(const WeightSource& source) const override;
   std::size_t staging_bytes(const WeightSource& source) const override;
+  bool is_pinned() const override { return std::ranges::all_of(streamable_, &HostWeight::is_pinned); }
   void resize_cache(std::size_t bytes) override;
   void refresh_cache() override;
   CacheCounts cache_counts() const override { return worker_ ? worker_->counts() : CacheCounts{}; }
 
   std::unique_ptr<Weight> pack(const WeightSource& source);
   void multiply(const MatmulOp& op);
+  std::size_t scratch_bytes() const { return streamer_ ? streamer_->bytes() : 0; }
 
   // A graph's jobs for the CPU are counted at its capture, and announced at each replay.
   void begin_capture() { captured_jobs_ = 0; }

@@ -21,6 +21,7 @@ class HostWeight final : public Weight {
 
   const cpu::Panels& panels() const { return *panels_; }
   bool runs_on_device() const { return view_.table != nullptr; }
+  bool is_pinned() const { return pinning_ != nullptr; }
   const DevicePanels& view() const { return view_; }
   std::size_t group_bytes() const { return sizeof(cpu::Pair) * view_.group_pairs * planes_; }
 

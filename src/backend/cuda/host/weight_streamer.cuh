@@ -19,6 +19,7 @@ class WeightStreamer {
 
   static std::size_t bytes_for(std::size_t group_bytes, int groups);
   void make_room_for(const HostWeight& weight);
+  std::size_t bytes() const { return kBuffers * buffer_bytes_; }
 
   // Multiplies weights[0]. The others are expected next, in that order.
   void multiply(std::span<HostWeight* const> weights, CodedProduct product);
