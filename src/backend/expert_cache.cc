@@ -10,7 +10,7 @@ void ExpertCache::resize(int slots) {
   const std::vector<std::uint32_t> uses(uses_.begin(), uses_.end());
   std::vector<int> ranking(uses.size());
   std::iota(ranking.begin(), ranking.end(), 0);
-  std::ranges::stable_sort(ranking, std::greater(), [&](int expert) { return uses[expert]; });
+  std::ranges::sort(ranking, std::greater(), [&](int expert) { return std::pair(uses[expert], -expert); });
   for (int i = 0; i < std::ssize(ranking); ++i) slots_[ranking[i]] = i < slots ? i : -1;
 }
 

@@ -183,9 +183,8 @@ std::string describe_placement(const Model& model) {
 std::string placement_arithmetic(const Model& model) {
   const HostLayers& layers = model.host_layers();
   if (layers.empty()) return "";
-  const std::string cpu = model.backend().host_weights()->arithmetic();
-  if (layers.moves_freely && layers.whole == 0) return cpu;
-  return cpu + " " + pinning_flags(layers);
+  const bool matters = !layers.moves_freely || layers.whole > 0;
+  return model.backend().host_weights()->arithmetic() + (matters ? pinning_flags(layers) : "");
 }
 
 }  // namespace forerun

@@ -197,7 +197,9 @@ TEST(Scheduler, KeepsTheRoundsOfAPipelineApartAndEndsEveryRequest) {
       const auto& [done, outcomes] = stages.front();
       for (int seq = 0; seq < std::ssize(outcomes); ++seq) {
         const std::optional<RequestId> id = scheduler.consume(done, seq, outcomes[seq]);
-        if (id && (owed.at(*id) -= outcomes[seq].count) == 0) owed.erase(*id);
+        if (!id) continue;
+        owed.at(*id) -= outcomes[seq].count;
+        if (owed.at(*id) == 0) owed.erase(*id);
       }
       stages.pop_front();
     }

@@ -104,7 +104,7 @@ def test_a_model_that_does_not_fit_is_placed_and_says_so(forerun, tmp_path):
     assert "the GPU lacks" in bench(1)
     assert re.search(r"the experts of \d+ of 48 layers .* are in host memory", bench(12))
     assert "leaves the KV cache" in bench(12, "--expert-cache-gib", 14)
-    assert re.search(r"the matmuls of \d+ of 36 layers", bench(16, shape="qwen3-8b", weights=()))
+    assert re.search(r"the matmuls of \d+ of 36 layers", bench(10, shape="qwen3-8b", weights=()))
 
 
 def test_the_flags_change_nothing_on_a_cpu(forerun, tiny):

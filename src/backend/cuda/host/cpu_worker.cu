@@ -101,20 +101,32 @@ __global__ void __launch_bounds__(kMailThreads) post_kernel(const __grid_constan
   *const_cast<volatile std::uint32_t*>(&mailbox.posted) = ++args.counters->posted;
 }
 
+__device__ std::uint32_t acquire_from_host(const std::uint32_t* word) {
+  std::uint32_t value = 0;
+  asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
+__device__ std::uint32_t acquire_from_device(const std::uint32_t* word) {
+  std::uint32_t value = 0;
+  asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
+  return value;
+}
+
 // All threads of the grid call it. Only the first block polls host memory: such reads take turns, so more
 // pollers would delay the result.
 __device__ void await_job(const MailArgs& args) {
   if (threadIdx.x == 0) {
     const std::uint32_t posted = args.counters->posted;
     std::uint32_t* copy = &args.counters->done;
-    for (std::uint32_t done = ~posted; done != posted;) {
-      if (is_first_block()) {
-        asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(done) : "l"(&args.mailbox->done) : "memory");
-      } else {
-        asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(done) : "l"(copy) : "memory");
+    if (is_first_block()) {
+      while (acquire_from_host(&args.mailbox->done) != posted) {
+      }
+      asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(copy), "r"(posted) : "memory");
+    } else {
+      while (acquire_from_device(copy) != posted) {
       }
     }
-    if (is_first_block()) asm volatile("st.release.gpu.u32 [%0], %1;" ::"l"(copy), "r"(posted) : "memory");
   }
   __syncthreads();
 }

@@ -33,8 +33,9 @@ std::unique_ptr<Weight> HostMatmuls::pack(const WeightSource& source) {
   stream_.make_current();
   stream_.finish();  // the worker may be using the pool
   if (!pool_) {
-    worker_.emplace(stream_, cpu::chosen_kernels(), pool_.emplace(threads_));
-    streamer_.emplace(stream_);
+    pool_ = std::make_unique<ThreadPool>(threads_);
+    worker_ = std::make_unique<CpuWorker>(stream_, cpu::chosen_kernels(), *pool_);
+    streamer_ = std::make_unique<WeightStreamer>(stream_);
     stream_.sleep_in_waits();
   }
   auto weight =

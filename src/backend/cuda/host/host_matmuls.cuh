@@ -39,9 +39,9 @@ class HostMatmuls final : public HostWeights {
   Stream& stream_;
   int threads_;
   // These start with the first weight.
-  std::optional<ThreadPool> pool_;
-  std::optional<CpuWorker> worker_;
-  std::optional<WeightStreamer> streamer_;
+  std::unique_ptr<ThreadPool> pool_;
+  std::unique_ptr<CpuWorker> worker_;
+  std::unique_ptr<WeightStreamer> streamer_;
 
   std::vector<HostWeight*> streamable_;  // in the order of packing, which is that of the layers
   std::size_t next_refreshed_ = 0;
