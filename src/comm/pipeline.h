@@ -31,7 +31,7 @@ class Pipeline {
   // These are for loading only. All ranks must make the same calls.
   template <class T>
   std::vector<T> gather(const T& own) const {
-    require_same(*world_, "about to compare the stages");
+    require_same(*world_, "about to compare " + std::to_string(sizeof own) + " bytes among the stages");
     return world_->gather(own);
   }
   template <class T>

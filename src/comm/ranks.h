@@ -54,12 +54,12 @@ class Ranks {
   // The minimum and maximum over all ranks, whose shards may be unequal. For loading only, not for rounds.
   template <class T>
   T min_over_ranks(T own) const {
-    require_same(*world_, "about to compare sizes");
+    require_same(*world_, "about to compare sizes of " + std::to_string(sizeof own) + " bytes");
     return std::ranges::min(world_->gather(own));
   }
   template <class T>
   T max_over_ranks(T own) const {
-    require_same(*world_, "about to compare sizes");
+    require_same(*world_, "about to compare sizes of " + std::to_string(sizeof own) + " bytes");
     return std::ranges::max(world_->gather(own));
   }
   // Whether passes of up to `rows` rows never wait for a host, and so can be captured in a graph.

@@ -10,6 +10,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/fail.h"
 #include "base/thread_pool.h"
+#include "load/options.h"
 #include "models/layouts.h"
 
 namespace forerun {
@@ -95,7 +96,10 @@ DeviceContext open_device(const EngineOptions& options, const std::function<Deco
   own.threads = options.threads.value_or(std::min(usable_cores(), share));
   DeviceContext device{choose_backend(own, notify, host->rank()), nullptr};
   const BackendTraits& traits = device.backend->traits();
-  require_same(*world, fmt::format("{} on {} with {}", flags_of(layout), traits.name, traits.arithmetic));
+  // The ranks agree on a drafter while they load, in steps that depend on its kind.
+  require_same(*world, fmt::format("{} --draft {} on {} with {}", flags_of(layout),
+                                   names_drafter_files(options.draft) ? "PATH" : options.draft, traits.name,
+                                   traits.arithmetic));
   const auto sharers = static_cast<int>(std::ranges::count(host->gather(traits.memory_id), traits.memory_id));
   if (!traits.host_visible_memory && sharers > 1)
     notify(fmt::format(

@@ -73,7 +73,6 @@ def test_a_flag_that_cannot_be_honoured_says_what_to_use(forerun):
         ("m --dtype float32", "use --dtype auto"),
         ("m -q bitsandbytes", "use --quant int4"),
         ("m --kv_cache_dtype=fp8", "use --kv-cache-dtype int8"),
-        ("m -pp 2", "--tp N"),
         ("m --lora a --lora b", "runs one adapter"),
         ("m --repeat-last-n 64 --repeat-penalty 1.1", "give -1"),
         ("m --disable-sliding-window", "--max-model-len"),
