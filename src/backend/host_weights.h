@@ -15,7 +15,6 @@ class HostWeights {
   virtual ~HostWeights() = default;
 
   virtual std::string arithmetic() const = 0;  // the CPU's, as in BackendTraits
-  virtual bool can_run_on_device(const WeightSource& source) const = 0;
   virtual std::size_t packed_bytes(const WeightSource& source) const = 0;
   // The GPU memory that streaming takes. All weights share it.
   virtual std::size_t staging_bytes(const WeightSource& source) const = 0;

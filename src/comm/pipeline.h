@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <vector>
 
 #include "comm/ranks.h"
 
@@ -27,17 +26,6 @@ class Pipeline {
   Peers& world() const { return *world_; }
   // The ranks that have this rank's place in their stages. Its rank 0 is in the last stage.
   const ProcessGroup& ring() const { return ring_; }
-
-  // These are for loading only. All ranks must make the same calls.
-  template <class T>
-  std::vector<T> gather(const T& own) const {
-    require_same(*world_, "about to compare " + std::to_string(sizeof own) + " bytes among the stages");
-    return world_->gather(own);
-  }
-  template <class T>
-  T from_last(const T& own) const {
-    return gather(own)[0];
-  }
 
  private:
   std::unique_ptr<Peers> world_;

@@ -25,6 +25,13 @@ struct Pass {
 // Fails on every rank unless all pass the same `facts`. The message quotes this rank's.
 void require_same(Peers& world, const std::string& facts);
 
+// A gather for loading. It first makes sure that no rank has failed, or is about to send another size.
+template <class T>
+std::vector<T> gather_in_step(Peers& world, const T& own) {
+  require_same(world, "about to compare sizes of " + std::to_string(sizeof own) + " bytes");
+  return world.gather(own);
+}
+
 // Runs `load` on every rank. If it throws an Error on any, it ends on the others at their next
 // require_same(), and all ranks return the first such message. If some rank has already finished loading, no
 // retry is possible, and the message is thrown as an Error.
@@ -54,13 +61,11 @@ class Ranks {
   // The minimum and maximum over all ranks, whose shards may be unequal. For loading only, not for rounds.
   template <class T>
   T min_over_ranks(T own) const {
-    require_same(*world_, "about to compare sizes of " + std::to_string(sizeof own) + " bytes");
-    return std::ranges::min(world_->gather(own));
+    return std::ranges::min(gather_in_step(*world_, own));
   }
   template <class T>
   T max_over_ranks(T own) const {
-    require_same(*world_, "about to compare sizes of " + std::to_string(sizeof own) + " bytes");
-    return std::ranges::max(world_->gather(own));
+    return std::ranges::max(gather_in_step(*world_, own));
   }
   // Whether passes of up to `rows` rows never wait for a host, and so can be captured in a graph.
   bool can_capture(int rows, std::optional<ExpertFormat> experts) const;

@@ -14,7 +14,7 @@ namespace forerun {
 // The back end on which this process runs a model, and its place among the ranks.
 struct DeviceContext {
   std::unique_ptr<Backend> backend;
-  std::unique_ptr<Ranks> ranks;        // null without --tp, --dp, --cp or --ep
+  std::unique_ptr<Ranks> ranks;        // null without --tp, --dp, --cp, --dcp or --ep
   std::unique_ptr<Pipeline> pipeline;  // null without --pp
   int host_ranks = 1;                  // the ranks on this host
 

@@ -42,8 +42,11 @@ void check_options(const EngineOptions& options) {
   check_range("--draft-window", options.draft_window, 1, 1 << 24);
   if (const double share = options.memory_share.value_or(1); !(share > 0 && share <= 1))
     fail("--gpu-memory-utilization is {}, but must be above 0 and at most 1", share);
-  if (const double gib = options.kv_host_gib.value_or(0); !(gib >= 0 && gib <= 1e6))
-    fail("--kv-host-gib is {}, but must be from 0 to a million", gib);
+  const auto check_gib = [](const char* flag, std::optional<double> given) {
+    if (const double gib = given.value_or(0); !(gib >= 0 && gib <= 1e6))
+      fail("{} is {}, but must be from 0 to a million", OptionText(flag), gib);
+  };
+  check_gib("--kv-host-gib", options.kv_host_gib);
   if (!(options.kv_dir_gib > 0 && options.kv_dir_gib <= 1e6))
     fail("--kv-dir-gib is {}, but must be above 0 and at most a million", options.kv_dir_gib);
   if (!options.kv_dir.empty() && (!options.prefix_cache || options.kv_host_gib == 0))
@@ -52,8 +55,7 @@ void check_options(const EngineOptions& options) {
     fail("--kv-dir works on one rank only; leave it or the parallel options out");
   check_range("--cpu-experts", options.cpu_experts, 0, 1 << 20);
   check_range("--cpu-layers", options.cpu_layers, 0, 1 << 20);
-  if (const double gib = options.expert_cache_gib.value_or(0); !(gib >= 0 && gib <= 1e6))
-    fail("--expert-cache-gib is {}, but must be from 0 to a million", gib);
+  check_gib("--expert-cache-gib", options.expert_cache_gib);
   check_range("--tp", options.parallel.tensor, 1, 1024);
   check_range("--dp", options.parallel.data, 1, 1024);
   check_range("--cp", options.parallel.context, 1, 1024);

@@ -34,8 +34,8 @@ class Sources {
   DecoderSpec spec();
 
   // Calls `use` with options that name local paths. If it throws an Error on a newly downloaded revision, it
-  // is called again with the cached one; the hub cache's refs move only after it has returned. `ranks` may be
-  // null. Otherwise all ranks must call this: they get the same commits, and fall back together.
+  // is called again with the cached one; the hub cache's refs move only after it has returned. With several
+  // ranks, all must call this: they get the same commits, and fall back together.
   void load(const DeviceContext& device, const std::function<void(const EngineOptions& local)>& use);
 
  private:

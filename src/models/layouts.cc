@@ -1,7 +1,6 @@
 #include "models/layouts.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace forerun {
 

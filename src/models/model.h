@@ -105,13 +105,13 @@ class Model {
   // The ranks of all stages must call these together. They are for loading only.
   template <class T>
   T min_over_ranks(T own) const {
-    if (pipeline() != nullptr) return std::ranges::min(pipeline()->gather(own));
+    if (pipeline() != nullptr) return std::ranges::min(gather_in_step(pipeline()->world(), own));
     return ranks() != nullptr ? ranks()->min_over_ranks(own) : own;
   }
   bool on_any_rank(bool own) const { return min_over_ranks(own ? 0 : 1) == 0; }
   template <class T>
   T from_last_stage(const T& own) const {
-    return pipeline() != nullptr ? pipeline()->from_last(own) : own;
+    return pipeline() != nullptr ? gather_in_step(pipeline()->world(), own)[0] : own;
   }
 
   const HostLayers& host_layers() const { return host_layers_; }

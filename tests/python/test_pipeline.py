@@ -17,7 +17,7 @@ from test_family_drafters import DRAFTERS
 from test_gguf_architectures import converted
 from test_lora import Adapter, weights_of
 from test_mtp import WithMtp
-from test_ranks import REQUESTS, Ranks, two_hosts  # noqa: F401
+from test_ranks import ONE_OR_TWO, REQUESTS, Ranks, two_hosts  # noqa: F401
 from test_vision_families import model_of, requests_of  # noqa: F401
 from tiny_models import make_model, save_tokenizer
 
@@ -149,12 +149,6 @@ def test_stages_of_several_ranks_give_the_bits_of_one_such_stage(forerun, device
 def test_a_server_has_grammars_stop_strings_and_prompt_scores(forerun, tiny):
     """A stop string cancels a request, perhaps while one of its rounds is in the pipeline."""
     ranks = Ranks(forerun, "--pp 2")
-    schema = {
-        "type": "object",
-        "properties": {"a": {"enum": [1, 2]}},
-        "required": ["a"],
-        "additionalProperties": False,
-    }
     server = Server(ranks, tiny, *ranks.flags, "--draft", "self", "--prefill-chunk", 20)
     try:
         ask = {
@@ -168,9 +162,7 @@ def test_a_server_has_grammars_stop_strings_and_prompt_scores(forerun, tiny):
         whole = [choice.message.content for choice in create(**ask).choices]
         stopped = [choice.message.content for choice in create(**ask, stop=list("aeio")).choices]
         assert stopped == [re.split("[aeio]", text)[0] for text in whole] != whole
-        reply = create(
-            **ask, response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-        )
+        reply = create(**ask, response_format=ONE_OR_TWO)
         assert all(json.loads(choice.message.content)["a"] in (1, 2) for choice in reply.choices)
         scores = server.openai().completions.create(
             model="any", prompt=[*range(90)], echo=True, logprobs=0, max_tokens=0

@@ -52,6 +52,19 @@ MPIRUN = [
     "1",
 ]
 EXCHANGES = ["all-gather", "all-to-all", "low-latency", "fused"]
+ONE_OR_TWO = {
+    "type": "json_schema",
+    "json_schema": {
+        "name": "a",
+        "schema": {
+            "type": "object",
+            "properties": {"a": {"enum": [1, 2]}},
+            "required": ["a"],
+            "additionalProperties": False,
+        },
+    },
+}
+
 # The first request outlasts the others, so the other replicas go idle. The bias makes the text repetitive,
 # so that drafts from lookup and from random drafters are accepted.
 REQUESTS = [
@@ -418,18 +431,11 @@ def ranks_of(launcher):
 
 def test_the_server_runs_on_rank_0_and_a_dead_rank_ends_it(forerun, models):
     ranks = Ranks(forerun, "--dp 2")
-    schema = {
-        "type": "object",
-        "properties": {"a": {"enum": [1, 2]}},
-        "required": ["a"],
-        "additionalProperties": False,
-    }
-    bound = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
     server = Server(ranks, models / "granite", *ranks.flags, "--draft", "self", "--draft-tokens", 5)
     try:
         messages = [{"role": "user", "content": "Hello"}]
         reply = server.openai().chat.completions.create(
-            model="any", messages=messages, n=4, response_format=bound, seed=1
+            model="any", messages=messages, n=4, response_format=ONE_OR_TWO, seed=1
         )
         assert all(json.loads(choice.message.content)["a"] in (1, 2) for choice in reply.choices)
         assert server.log().count("serving") == 1

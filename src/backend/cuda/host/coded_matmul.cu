@@ -1,6 +1,7 @@
 #include "backend/cuda/host/coded_matmul.cuh"
 
 #include "backend/cpu/coded_arithmetic.h"
+#include "backend/cuda/warp.cuh"
 
 namespace forerun::cuda {
 namespace coded {
@@ -121,7 +122,7 @@ __device__ void round_inputs(const CodedProduct& p, Tile tile, int first_input, 
       const Pair pairs[] = {eight.x, eight.y, eight.z, eight.w};
 #pragma unroll
       for (int j = 0; j < 8; ++j)
-        values[8 * i + j] = float_from_bits(j % 2 == 0 ? pairs[j / 2] << 16 : pairs[j / 2] & 0xffff0000U);
+        values[8 * i + j] = j % 2 == 0 ? first_of(pairs[j / 2]) : second_of(pairs[j / 2]);
     }
     const cpu::RoundedHalf rounded(values, p.weights.bounds_pairs);
     const auto& [fours, scale, sums] = rounded;

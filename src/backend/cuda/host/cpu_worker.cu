@@ -1,6 +1,7 @@
 #include "backend/cuda/host/cpu_worker.cuh"
 
 #include "backend/cpu/coded_arithmetic.h"
+#include "backend/cuda/warp.cuh"
 
 namespace forerun::cuda {
 
@@ -63,8 +64,7 @@ __device__ int mail_col() { return static_cast<int>(blockIdx.y * kMailCols + 4 *
 __device__ bool is_first_block() { return blockIdx.x == 0 && blockIdx.y == 0; }
 
 __device__ float4 widened(uint2 pairs) {
-  return {float_from_bits(pairs.x << 16), float_from_bits(pairs.x & 0xffff0000U),
-          float_from_bits(pairs.y << 16), float_from_bits(pairs.y & 0xffff0000U)};
+  return {first_of(pairs.x), second_of(pairs.x), first_of(pairs.y), second_of(pairs.y)};
 }
 
 __global__ void __launch_bounds__(kMailThreads) post_kernel(const __grid_constant__ MailArgs args) {

@@ -11,7 +11,7 @@ namespace forerun::cuda {
 
 std::string HostMatmuls::arithmetic() const { return cpu::chosen_kernels().name; }
 
-bool HostMatmuls::can_run_on_device(const WeightSource& source) const {
+bool HostMatmuls::can_run_on_device(const WeightSource& source) {
   return as_codes(source).precision == Precision::kCodes && source.lora.empty() &&
          cpu::chosen_kernels().has_fma;
 }

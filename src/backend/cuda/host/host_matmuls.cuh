@@ -18,7 +18,6 @@ class HostMatmuls final : public HostWeights {
   HostMatmuls(Stream& stream, int threads) : stream_(stream), threads_(threads > 2 ? threads - 1 : threads) {}
 
   std::string arithmetic() const override;
-  bool can_run_on_device(const WeightSource& source) const override;
   std::size_t packed_bytes(const WeightSource& source) const override;
   std::size_t staging_bytes(const WeightSource& source) const override;
   bool is_pinned() const override { return std::ranges::all_of(streamable_, &HostWeight::is_pinned); }
@@ -36,6 +35,8 @@ class HostMatmuls final : public HostWeights {
   void expect_jobs(int jobs);
 
  private:
+  static bool can_run_on_device(const WeightSource& source);
+
   Stream& stream_;
   int threads_;
   // These start with the first weight.

@@ -14,7 +14,7 @@ namespace forerun::cuda {
 // groups. With Placement::kDeviceAsHost the GPU has all groups, and the host none.
 class HostWeight final : public Weight {
  public:
-  // `runs_on_device` is HostWeights::can_run_on_device().
+  // `runs_on_device` is HostMatmuls::can_run_on_device().
   HostWeight(const WeightSource& source, bool runs_on_device, const cpu::Kernels& kernels, ThreadPool& pool,
              Stream& stream);
   ~HostWeight() override;
